@@ -1,0 +1,20 @@
+# From the repository's root: conda env create -f environment.yml
+name: workbench
+channels:
+  - conda-forge
+dependencies:
+  - python>=3.11,<3.14
+  - cloudpickle>=3
+  - ipywidgets>=8.1
+  - jupyterlab>=4.4
+  - matplotlib-base>=3.8
+  - ml_dtypes>=0.5
+  - numpy>=2
+  - onnx>=1.23
+  - pillow>=10
+  - psutil>=6
+  - safetensors>=0.6
+  - scipy>=1.13
+  - pip
+  - pip:
+      - --editable .

@@ -1,0 +1,1 @@
+"""The `workbench` command and the IPython magics."""

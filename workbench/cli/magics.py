@@ -1,0 +1,56 @@
+"""The `%%isolate` cell magic, which `import workbench` registers."""
+
+import argparse
+import ast
+import shlex
+import sys
+from typing import Any, NoReturn
+
+from workbench.errors import WorkbenchError
+from workbench.isolation import Isolation, run_script
+from workbench.worker.scripts import Script
+from workbench.worker.variables import needed_by
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise WorkbenchError(f"{message}. Use %%isolate [--python PATH] [--timeout SECONDS].")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from IPython.core.error import UsageError
+
+    def isolate(line: str, cell: str) -> Isolation:
+        """Runs the cell in a fresh process, with copies of the variables and imports that it needs.
+
+        %%isolate [--python PATH] [--timeout SECONDS]
+        """
+        try:
+            return run_script(_script(shell, line, cell), sys.stdout, sys.stderr)
+        except WorkbenchError as error:
+            raise UsageError(str(error)) from None
+
+    shell.register_magic_function(isolate, "cell")
+
+
+def _script(shell: Any, line: str, cell: str) -> Script:
+    parser = _Parser(add_help=False)
+    parser.add_argument("--python")
+    parser.add_argument("--timeout", type=float)
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
+    try:
+        options = parser.parse_args(list(words))
+    except ValueError as error:
+        parser.error(str(error))
+    source = f"\n{cell}"  # so that line numbers count the magic's own line, as the editor's do
+    try:
+        ast.parse(source)
+    except SyntaxError as error:
+        if "get_ipython()" in shell.transform_cell(cell):
+            raise WorkbenchError(
+                f"Line {error.lineno} uses a magic or a shell command, and an isolated cell runs "
+                "in plain Python. Move that line to a cell of its own."
+            ) from None
+    variables = needed_by(source, shell.user_ns)
+    return Script(source, "<cell>", is_cell=True, variables=variables, **vars(options))

@@ -1,0 +1,35 @@
+"""The `workbench` command. It exits with 0 if all is fine, 1 if the subject failed, and 2 on
+wrong usage or unreadable input."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+
+import workbench
+from workbench.cli import isolate, lab, run
+from workbench.errors import WorkbenchError
+from workbench.views.text import printable
+
+_COMMANDS = {"lab": lab, "run": run, "isolate": isolate}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="workbench", description=workbench.__doc__)
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    options = parser.parse_args(words[:split])
+    options.passed_on = words[split + 1 :]
+    try:
+        return _COMMANDS[options.command].execute(options)
+    except WorkbenchError as error:
+        print(f"workbench: {printable(str(error))}", file=sys.stderr)
+        if getattr(options, "json", False):
+            print(json.dumps({"error": str(error)}))
+        return 2

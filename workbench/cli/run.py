@@ -1,0 +1,107 @@
+"""Run a network file, and show each layer's activation and the findings."""
+
+import argparse
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.formats import disk, inputs
+from workbench.formats.files import load
+from workbench.graph.network import Network
+from workbench.runs import Run, run
+from workbench.views.text import printable
+from workbench.wording import listed
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    patterns = listed(list(inputs.PATTERNS), last="or")
+    parser.add_argument("file", help="a .net.json or .onnx file")
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]DATA",
+        help=f"a .npy or .npz file, or {patterns} (by default, random); may be repeated",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N")
+    parser.add_argument("--timeout", metavar="SECONDS", type=float)
+    parser.add_argument("--seed", type=int, default=0, help="for random input and dropout")
+    parser.add_argument("--training", action="store_true", help="turn on Dropout and the like")
+    parser.add_argument("--trust", action="store_true", help="let the file's Lambda layers run")
+    parser.add_argument("--layer", help="also print this layer's values; --plot then shows it")
+    parser.add_argument("--plot", metavar="PICTURE", help="write a .png, .svg or .pdf")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on an error finding too")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.passed_on or options.seed < 0:
+        raise WorkbenchError("run takes a --seed of at least 0, and nothing after --.")
+    network = load(options.file, trust=options.trust)
+    result = run(
+        network,
+        _data(network, options.input or ["random"], options.seed),
+        device=options.device,
+        timeout=options.timeout,
+        seed=options.seed,
+        training=options.training,
+    )
+    notes = [] if options.input else ["The input is random. Give your own with --input."]
+    if options.json:
+        print(json.dumps(_as_json(result, notes), indent=2))
+    else:
+        print(printable(result.stdout) + repr(result), *(f"note: {n}" for n in notes), sep="\n")
+    layer = options.layer if result.status == "ok" or options.layer in result else None
+    if layer is not None and not options.json:
+        print(printable(f"\n{layer} =\n{np.asarray(result[layer])}"))
+    if options.plot:
+        with disk.explained("write", options.plot) as file:
+            if file.suffix.lower() not in (".png", ".svg", ".pdf"):
+                raise WorkbenchError("Its name must end in .png, .svg or .pdf.")
+            result.plot(layer).savefig(file)
+    is_faulty = options.strict and any(f.severity == "error" for f in result.findings)
+    return 1 if result.status != "ok" or is_faulty else 0
+
+
+def _data(network: Network, sources: list[str], seed: int) -> Any:
+    specs = {spec.name: spec for spec in network.graph.inputs}
+    data: dict[str, Any] = {}
+    for source in sources:
+        name, _, rest = source.partition("=")
+        names, source = ([name], rest) if name in specs and rest else (list(specs), source)
+        names = [name for name in names if len(names) == 1 or name not in data]
+        if source in inputs.PATTERNS:
+            data |= {name: inputs.patterned(specs[name], source, seed) for name in names}
+            continue
+        arrays = inputs.read(source)
+        if isinstance(arrays, dict) and (len(arrays) != 1 or len(names) != 1):
+            data |= arrays
+        elif len(names) == 1:
+            data[names[0]] = next(iter(arrays.values())) if isinstance(arrays, dict) else arrays
+        else:
+            raise WorkbenchError(f'Say which input "{source}" is for: --input NAME={source}.')
+    return data
+
+
+def _as_json(result: Run, notes: list[str]) -> dict[str, Any]:
+    def layer(name: str) -> dict[str, Any]:
+        fields = result.summary(name).to_json().items()
+        return {"name": name} | {
+            key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in fields
+        }
+
+    return {
+        "status": result.status,
+        "device": result.device,
+        "seconds": result.seconds,
+        "failure": result.failure and dataclasses.asdict(result.failure),
+        "findings": [dataclasses.asdict(finding) for finding in result.findings],
+        "layers": [layer(name) for name in result.layers],
+        "notes": [*result.notes, *notes],
+        "stdout": result.stdout,
+    }

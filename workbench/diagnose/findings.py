@@ -1,0 +1,37 @@
+"""What a finding is, and the phrases that findings share."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from workbench.wording import counted
+from workbench.worker.summary import Summary
+
+Severity: TypeAlias = Literal["error", "warning", "info"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "info")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Severity
+    layer: str  # where the symptom first shows
+    cause: str  # the input, parameter or layer to blame
+    affected: list[str]  # the later layers that show it too
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def share(count: int, summary: Summary, name: str) -> str:
+    """'3 of the 54 values of "up" are'."""
+    if summary.size == 1:
+        return f'The value of "{name}" is'
+    amount = "All" if count == summary.size else f"{count:,} of the"
+    return f'{amount} {counted(summary.size, "value")} of "{name}" {"is" if count == 1 else "are"}'
+
+
+def span(summary: Summary) -> str:
+    if summary.min == summary.max:
+        return f"all {summary.min:.3g}"
+    return f"from {summary.min:.3g} to {summary.max:.3g}"

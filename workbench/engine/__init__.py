@@ -1,0 +1,1 @@
+"""ONNX's operators and their gradients, written once for NumPy and CuPy."""

@@ -1,0 +1,88 @@
+"""Differentiable building blocks that several operator families share."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from workbench.engine.devices import Array, xp
+from workbench.engine.tape import Pullback, derive, differentiable, untraced
+from workbench.errors import WorkbenchError
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise WorkbenchError(f"Axis {axis} does not exist in a tensor of {rank} axes.")
+    return axis % rank
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The subscript that applies `index` to one axis."""
+    return (*[slice(None)] * axis, index)
+
+
+def per_channel(values: Array, rank: int, axis: int = 1) -> Array:
+    """Reshapes (C,) so that it broadcasts along one axis of a tensor."""
+    return values.reshape(*values.shape, *[1] * (rank - axis - values.ndim))
+
+
+def as_matrix(x: Array, axis: int) -> Array:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def move_axis(x: Array, source: int, destination: int) -> Array:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(destination % x.ndim, source % x.ndim)
+    return x.transpose(order)
+
+
+def mean(x: Array, axes: Sequence[int], keepdims: bool = True) -> Array:
+    return x.sum(axis=tuple(axes), keepdims=keepdims) / math.prod(x.shape[a] for a in axes)
+
+
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    joined = xp.concatenate([untraced(part) for part in parts], axis)
+    edges = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+
+    def piece(start: int, stop: int) -> Pullback:
+        return lambda dy: dy[along(axis % joined.ndim, slice(start, stop))]
+
+    pullbacks = itertools.starmap(piece, itertools.pairwise(edges))
+    return derive(joined, *zip(parts, pullbacks, strict=True))
+
+
+def stack(parts: Sequence[Array], axis: int = 0) -> Array:
+    axis = axis_of(axis, parts[0].ndim + 1)
+    return concatenate([p.reshape(*p.shape[:axis], 1, *p.shape[axis:]) for p in parts], axis)
+
+
+@differentiable(lambda dy, *_: dy)
+def broadcast_to(x: Array, shape: Sequence[int]) -> Array:
+    return xp.broadcast_to(x, tuple(shape))
+
+
+def _inside(shape: Sequence[int], widths: Sequence[tuple[int, int]]) -> tuple[slice, ...]:
+    return tuple(slice(b, b + size) for size, (b, _) in zip(shape, widths, strict=True))
+
+
+@differentiable(lambda dy, y, x, widths, *_: dy[_inside(x.shape, widths)])
+def pad_constant(x: Array, widths: Sequence[tuple[int, int]], value: Any = 0) -> Array:
+    """Pads each axis by (before, after). Several times faster than NumPy's general `pad`."""
+    if not any(map(any, widths)):
+        return x
+    shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+    padded = xp.full(shape, value, x.dtype)
+    padded[_inside(x.shape, widths)] = x
+    return padded
+
+
+def checked_indices(indices: Array, size: int) -> Array:
+    """Indices from 0. CuPy would silently wrap one that is out of range, so all are checked."""
+    if not indices.size:
+        return indices
+    low, high = int(indices.min()), int(indices.max())
+    if low < -size or high >= size:
+        raise WorkbenchError(
+            f"Index {high if high >= size else low} is out of range for an axis of size {size}."
+        )
+    return xp.where(indices < 0, indices + size, indices) if low < 0 else indices

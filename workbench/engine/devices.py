@@ -1,0 +1,100 @@
+"""Where arrays live. `xp` is NumPy or CuPy, whichever holds the running operator's operands."""
+
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+
+Array: TypeAlias = Any  # NumPy's, CuPy's, or either one traced by a tape
+HostArray: TypeAlias = np.ndarray[Any, Any]
+
+_active: ContextVar[ModuleType] = ContextVar("array module", default=np)
+
+
+class _ActiveModule:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_active.get(), name)
+
+
+xp = _ActiveModule()
+
+
+@contextmanager
+def computing_with(module: ModuleType) -> Iterator[None]:
+    """Points `xp` at `module`. NaN and overflow are results to show, so NumPy stays quiet."""
+    token = _active.set(module)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _active.reset(token)
+
+
+def special() -> Any:
+    """The special functions that go with `xp`, imported on first use because that is slow."""
+    on_host = _active.get() is np
+    return importlib.import_module("scipy.special" if on_host else "cupyx.scipy.special")
+
+
+def module_of(array: object) -> ModuleType:
+    cupy = sys.modules.get("cupy")
+    return cupy if cupy and isinstance(array, cupy.ndarray) else np
+
+
+def to_host(array: Array) -> HostArray:
+    return np.asarray(array) if module_of(array) is np else array.get()
+
+
+def move(array: Array, module: ModuleType) -> Array:
+    return to_host(array) if module is np else module.asarray(array)
+
+
+def gpu_index(device: str) -> int | None:
+    """The card that a device name picks, or None for the CPU."""
+    match = re.fullmatch(r"cpu|(gpu)(?::(\d{1,4}))?", device) if isinstance(device, str) else None
+    if not match:
+        raise WorkbenchError(f'There is no device {device!r}. Use "cpu", "gpu" or "gpu:1".')
+    return int(match[2] or 0) if match[1] else None
+
+
+def open_device(device: str) -> ModuleType:
+    """The array module of a device. For a GPU this creates a CUDA context: workers only."""
+    index = gpu_index(device)
+    if index is None:
+        return np
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise WorkbenchError(
+            f'device="{device}" needs CuPy, which {sys.executable} cannot import ({error}). '
+            'Install it with pip install "cupy-cuda13x[ctk]" (or "cupy-cuda12x[ctk]" where '
+            'nvidia-smi shows CUDA 12), or use device="cpu".'
+        ) from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise WorkbenchError(
+            f'device="{device}" needs an NVIDIA GPU and its driver, but CuPy {cupy.__version__} '
+            f"finds none that it can use ({error}). Check that nvidia-smi lists a card, install or "
+            'update the driver, and check CUDA_VISIBLE_DEVICES; or use device="cpu".'
+        ) from None
+    if index >= count:
+        raise WorkbenchError(
+            f'There is no "{device}": the last GPU of this machine is "gpu:{count - 1}".'
+        )
+    cupy.cuda.Device(index).use()
+    return cupy
+
+
+def synchronize(module: ModuleType) -> None:
+    """Waits for a GPU's queued work, so that its time and its errors go to the right layer."""
+    if module is not np:
+        module.cuda.Device().synchronize()

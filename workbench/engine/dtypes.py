@@ -1,0 +1,59 @@
+"""Element types: NumPy's own, and the low-precision ones of ml_dtypes."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+DType: TypeAlias = np.dtype[Any]
+
+HALF_FLOATS = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+STRING = np.dtype(object)
+
+_BY_NAME = {
+    "string" if dtype == STRING else dtype.name: dtype
+    for dtype in map(onnx.helper.tensor_dtype_to_np_dtype, onnx.helper.get_all_tensor_dtypes())
+}
+_FLOATS = {dtype for name, dtype in _BY_NAME.items() if "float" in name}
+NAMES = tuple(_BY_NAME)
+
+
+def is_float(dtype: DType | None) -> bool:
+    return dtype in _FLOATS
+
+
+def is_native(dtype: DType) -> bool:
+    """Whether it is a built-in numeric type, which is what CuPy can hold."""
+    return dtype.kind in "biufc" and dtype.isbuiltin != 2
+
+
+def from_onnx(code: int) -> DType:
+    return onnx.helper.tensor_dtype_to_np_dtype(code)
+
+
+def to_onnx(dtype: DType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype)
+
+
+def name_of(dtype: DType) -> str:
+    return "string" if dtype.kind in "OUST" else dtype.name
+
+
+def lookup(dtype: Any) -> DType | None:
+    """The element type that a name or a NumPy type stands for, if ONNX has it."""
+    if isinstance(dtype, str) and dtype in _BY_NAME:
+        return _BY_NAME[dtype]
+    try:
+        return _BY_NAME.get(name_of(np.dtype(dtype)))
+    except (TypeError, ValueError, SyntaxError):
+        return None
+
+
+def lowest(dtype: DType) -> Any:
+    """The value that loses every comparison."""
+    return -np.inf if is_float(dtype) else False if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> Any:
+    return np.inf if is_float(dtype) else True if dtype.kind == "b" else np.iinfo(dtype).max

@@ -1,0 +1,125 @@
+"""Runs nodes: finds each one's operator, and puts its operands where the operator wants them."""
+
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from workbench.engine import dtypes, nodes, ops, registry  # noqa: F401 (ops fills the registry)
+from workbench.engine.devices import Array, computing_with, module_of, move
+from workbench.engine.nodes import Node
+from workbench.engine.opsets import upgrade
+from workbench.engine.tape import Traced, derive, untraced
+from workbench.errors import WorkbenchError
+
+Values = MutableMapping[str, Any]
+
+
+@dataclass
+class Executor:
+    device: ModuleType = np
+    seed: Sequence[int] = (0,)
+    precision: dtypes.DType | None = None  # computes every float in this type
+
+    def reseed(self, seed: Sequence[int]) -> None:
+        self.seed = seed
+        vars(self).pop("random", None)
+
+    @cached_property
+    def random(self) -> np.random.Generator:
+        """Draws on the host, so that every device sees the same numbers."""
+        return np.random.default_rng(self.seed)
+
+    def place(self, value: Any) -> Any:
+        """Sends floats to the device. Integers are often shapes, and stay where they are."""
+        if isinstance(value, list):
+            return [self.place(item) for item in value]
+        if value is None or not dtypes.is_float(value.dtype):
+            return value
+        if self.precision and dtypes.is_native(value.dtype) and value.dtype != self.precision:
+            value = value.astype(self.precision)
+        return _moved(value, self.device) if dtypes.is_native(value.dtype) else value
+
+    def run(self, program: Iterable[Node], values: Values) -> None:
+        """Adds the outputs of each node to `values`."""
+        for node in program:
+            operands = [values[name] if name else None for name in node.inputs]
+            results = self._apply(upgrade(node), operands)
+            for name, result in zip(node.outputs, results, strict=False):
+                if name:
+                    values[name] = self.place(_as_array(result))
+
+    def _apply(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+        operator = registry.find(node.op_type, node.domain)
+        if operator is None:
+            raise WorkbenchError(f"The engine has no operator {node.op_type}.")
+        options = dict(node.attributes)
+        if "output_count" in operator.parameters:
+            options["output_count"] = len(node.outputs)
+        if "random" in operator.parameters:
+            options["random"] = self.random
+
+        while operands and operands[-1] is None:
+            operands.pop()
+        halves = _half_types(node, operands) if operator.widens else {}
+        if halves:
+            operands = [x.astype(np.float32) if _is_half(x) else x for x in operands]
+        module, arguments = _arrange(operator, operands)
+        with computing_with(module):
+            result = operator.function(*arguments, **options)
+            results = result if isinstance(result, tuple) else (result,)
+            return [y.astype(halves[i]) if i in halves else y for i, y in enumerate(results)]
+
+
+def _arrange(operator: registry.Operator, operands: list[Any]) -> tuple[ModuleType, list[Any]]:
+    """Converts the inputs that are wanted on the host, and gathers the rest on one device."""
+    converters = operator.converters
+    arrays = [untraced(x) for i, x in enumerate(operands) if i not in converters]
+    arrays = [x for item in arrays for x in (item if isinstance(item, list) else [item])]
+    module = next((module for module in map(module_of, arrays) if module is not np), np)
+    if module is not np and not all(x is None or dtypes.is_native(x.dtype) for x in arrays):
+        module = np
+    return module, [
+        x if x is None else converters[i](untraced(x)) if i in converters else _moved(x, module)
+        for i, x in enumerate(operands)
+    ]
+
+
+def _moved(x: Any, module: ModuleType) -> Array:
+    if isinstance(x, list):
+        return [_moved(item, module) for item in x]
+    home = module_of(untraced(x))
+    if home is module:
+        return x
+    return derive(move(untraced(x), module), (x, lambda dy: move(dy, home)))
+
+
+def _as_array(result: Any) -> Any:
+    """NumPy turns 0-d results into scalars; this turns them back."""
+    if isinstance(result, Traced):
+        result.value = _as_array(result.value)
+    if isinstance(result, str):
+        return np.array(result, object)
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _is_half(x: Any) -> bool:
+    return hasattr(x, "dtype") and x.dtype in dtypes.HALF_FLOATS
+
+
+def _half_types(node: Node, operands: list[Any]) -> Mapping[int, dtypes.DType]:
+    """By position, the outputs that share their type with a half-precision input."""
+    if not any(map(_is_half, operands)):
+        return {}
+    schema = nodes.schema_of(node.op_type, node.opset, node.domain)
+    assert schema is not None
+    halves = {
+        nodes.formal(schema.inputs, i).type_str: x.dtype
+        for i, x in enumerate(operands)
+        if _is_half(x)
+    }
+    wanted = (nodes.formal(schema.outputs, i).type_str for i in range(len(node.outputs)))
+    return {i: halves[name] for i, name in enumerate(wanted) if name in halves}

@@ -1,0 +1,142 @@
+"""Activation functions. Each one passes a NaN on."""
+
+import math
+
+from workbench.engine import registry
+from workbench.engine.arrays import as_matrix, axis_of, per_channel
+from workbench.engine.devices import Array, xp
+from workbench.engine.ops.arithmetic import erf, expm1
+from workbench.engine.ops.logic import where
+from workbench.engine.ops.trigonometry import tanh
+from workbench.engine.registry import OWN_DOMAIN, composite, primitive
+from workbench.engine.tape import untraced
+
+
+@primitive([lambda dy, y, x: xp.where(x <= 0, 0, dy)])
+def relu(x: Array) -> Array:
+    return xp.maximum(x, 0)
+
+
+@composite()
+def leaky_relu(x: Array, *, alpha: float = 0.01) -> Array:
+    return where(untraced(x) > 0, x, x * alpha)
+
+
+@composite()
+def p_relu(x: Array, slope: Array) -> Array:
+    return where(untraced(x) > 0, x, x * slope)
+
+
+@composite()
+def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
+    return where(untraced(x) <= alpha, 0, x)
+
+
+@composite()
+def shrink(x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
+    value = untraced(x)
+    return where(xp.abs(value) <= lambd, 0, x - bias * xp.sign(value)).astype(x.dtype, copy=False)
+
+
+@composite()
+def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
+    if min is not None:
+        x = where(untraced(x) < untraced(min), min, x)
+    if max is not None:
+        x = where(untraced(x) > untraced(max), max, x)
+    return x
+
+
+@composite()
+def elu(x: Array, *, alpha: float = 1.0) -> Array:
+    return where(untraced(x) > 0, x, alpha * expm1(clip(x, max=0)))
+
+
+@composite()
+def selu(
+    x: Array, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805
+) -> Array:
+    return gamma * elu(x, alpha=alpha)
+
+
+@composite()
+def celu(x: Array, *, alpha: float = 1.0) -> Array:
+    return where(untraced(x) > 0, x, alpha * expm1(clip(x, max=0) / alpha))
+
+
+@primitive([lambda dy, y, x: dy * y * (1 - y)])
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + xp.exp(-x))
+
+
+@composite()
+def hard_sigmoid(x: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
+    return clip(alpha * x + beta, 0, 1)
+
+
+@composite()
+def hard_swish(x: Array) -> Array:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
+
+
+@composite()
+def swish(x: Array, *, alpha: float = 1.0) -> Array:
+    return x * sigmoid(alpha * x)
+
+
+@primitive([lambda dy, y, x: dy * sigmoid(x)])
+def softplus(x: Array) -> Array:
+    return xp.logaddexp(x, 0)
+
+
+@primitive([lambda dy, y, x: dy / (1 + xp.abs(x)) ** 2])
+def softsign(x: Array) -> Array:
+    return x / (1 + xp.abs(x))
+
+
+@composite()
+def mish(x: Array) -> Array:
+    return x * tanh(softplus(x))
+
+
+@composite()
+def gelu(x: Array, *, approximate: str = "none") -> Array:
+    if approximate == "tanh":
+        return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+
+
+def _below_peak(x: Array, axis: int) -> Array:
+    axis = axis_of(axis, x.ndim)
+    return x - x.max(axis=axis, keepdims=True) if x.size else x.copy()
+
+
+@primitive([lambda dy, y, x, axis: y * (dy - (dy * y).sum(axis=axis, keepdims=True))])
+def softmax(x: Array, *, axis: int = -1) -> Array:
+    weights = xp.exp(_below_peak(x, axis))
+    weights /= weights.sum(axis=axis, keepdims=True)
+    return weights
+
+
+@primitive([lambda dy, y, x, axis: dy - xp.exp(y) * dy.sum(axis=axis, keepdims=True)])
+def log_softmax(x: Array, *, axis: int = -1) -> Array:
+    shifted = _below_peak(x, axis)
+    return shifted - xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+
+
+@primitive()
+def hardmax(x: Array, *, axis: int = -1) -> Array:
+    if not x.size:
+        return x
+    axis = axis_of(axis, x.ndim)
+    places = per_channel(xp.arange(x.shape[axis]), x.ndim, axis)
+    return (places == x.argmax(axis=axis, keepdims=True)).astype(x.dtype)
+
+
+@composite(domain=OWN_DOMAIN, widens=False)
+def over_trailing_axes(x: Array, *, operator: str, axis: int) -> Array:
+    """Softmax and its kin as they were before opset 13."""
+    found = registry.find(operator)
+    assert found is not None
+    rows = as_matrix(x, axis).astype(xp.promote_types(x.dtype, xp.float32), copy=False)
+    return found.function(rows).reshape(x.shape).astype(x.dtype, copy=False)

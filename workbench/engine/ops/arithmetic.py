@@ -1,0 +1,154 @@
+"""Element-wise arithmetic and elementary functions."""
+
+import functools
+import math
+import operator
+
+from workbench.engine.devices import Array, special, xp
+from workbench.engine.dtypes import is_float
+from workbench.engine.registry import composite, primitive
+from workbench.engine.tape import differentiable
+from workbench.errors import WorkbenchError
+
+
+@composite()
+def add(a: Array, b: Array) -> Array:
+    return a + b
+
+
+@composite()
+def sub(a: Array, b: Array) -> Array:
+    return a - b
+
+
+@composite()
+def mul(a: Array, b: Array) -> Array:
+    return a * b
+
+
+def _refuse_integer_zero(divisor: Array) -> None:
+    if not is_float(divisor.dtype) and bool((divisor == 0).any()):
+        raise WorkbenchError("Integer division by zero. Cast to a float type to get Inf or NaN.")
+
+
+@composite()
+def div(a: Array, b: Array) -> Array:
+    if is_float(a.dtype):
+        return a / b
+    _refuse_integer_zero(b)
+    return (a - xp.fmod(a, b)) // b  # integers round towards zero
+
+
+@primitive([lambda dy, *_, fmod: dy, lambda dy, y, a, b, fmod: -dy * xp.rint((a - y) / b)])
+def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
+    _refuse_integer_zero(b)
+    return xp.fmod(a, b) if fmod else xp.mod(a, b)
+
+
+@primitive(
+    [
+        lambda dy, y, a, b: xp.where(b == 0, 0, dy * b * a ** (b - 1).astype(a.dtype)),
+        lambda dy, y, a, b: xp.where((a == 0) & (b >= 0), 0, dy * y * xp.log(a)),
+    ]
+)
+def pow_(a: Array, b: Array) -> Array:
+    if is_float(a.dtype):
+        return xp.power(a, b.astype(a.dtype, copy=False))
+    if is_float(b.dtype) or bool((b < 0).any()):
+        return xp.power(a.astype(xp.float64), b).astype(a.dtype)
+    return xp.power(a, b.astype(a.dtype))
+
+
+@composite()
+def neg(x: Array) -> Array:
+    return -x
+
+
+@composite()
+def reciprocal(x: Array) -> Array:
+    return 1 / x
+
+
+@composite()
+def sum_(*terms: Array) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+@composite()
+def mean(*terms: Array) -> Array:
+    return sum_(*terms) / len(terms)
+
+
+def _share(dy: Array, y: Array, mine: Array, other: Array) -> Array:
+    """The winner's gradient. A tie is split, as in PyTorch."""
+    return xp.where(mine == other, dy / 2, xp.where(other == y, 0, dy))
+
+
+_either_side = differentiable(_share, lambda dy, y, a, b: _share(dy, y, b, a))
+maximum = _either_side(lambda a, b: xp.maximum(a, b))
+minimum = _either_side(lambda a, b: xp.minimum(a, b))
+
+
+@composite()
+def max_(*terms: Array) -> Array:
+    return functools.reduce(maximum, terms)
+
+
+@composite()
+def min_(*terms: Array) -> Array:
+    return functools.reduce(minimum, terms)
+
+
+@primitive([lambda dy, y, x: dy * xp.sign(x)])
+def abs_(x: Array) -> Array:
+    return xp.abs(x)
+
+
+@primitive()
+def sign(x: Array) -> Array:
+    return xp.sign(x)
+
+
+@primitive()
+def floor(x: Array) -> Array:
+    return xp.floor(x)
+
+
+@primitive()
+def ceil(x: Array) -> Array:
+    return xp.ceil(x)
+
+
+@primitive()
+def round_(x: Array) -> Array:
+    return xp.rint(x)
+
+
+@primitive([lambda dy, y, x: dy / (2 * y)])
+def sqrt(x: Array) -> Array:
+    return xp.sqrt(x)
+
+
+@primitive([lambda dy, y, x: dy * y])
+def exp(x: Array) -> Array:
+    return xp.exp(x)
+
+
+@primitive([lambda dy, y, x: dy * (y + 1)])
+def expm1(x: Array) -> Array:
+    return xp.expm1(x)
+
+
+@primitive([lambda dy, y, x: dy / x])
+def log(x: Array) -> Array:
+    return xp.log(x)
+
+
+@primitive([lambda dy, y, x: dy / (1 + x)])
+def log1p(x: Array) -> Array:
+    return xp.log1p(x)
+
+
+@primitive([lambda dy, y, x: dy * (2 / math.sqrt(math.pi)) * xp.exp(-x * x)])
+def erf(x: Array) -> Array:
+    return special().erf(x).astype(x.dtype, copy=False)

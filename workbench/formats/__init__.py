@@ -1,0 +1,1 @@
+"""Networks and input data in files. Opening one never runs code."""

@@ -1,0 +1,255 @@
+"""The `.net.json` format, which docs/file-format.md describes."""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from workbench import memory
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.formats import disk, weights
+from workbench.formats.json_values import built, decoded, decoded_each, encoded, encoded_each
+from workbench.graph.arguments import plain
+from workbench.graph.layer import Block, Layer
+from workbench.graph.network import Network
+from workbench.graph.parameters import Draw, thaw
+from workbench.graph.specs import Spec
+from workbench.graph.structure import Graph, LayerNode, check_layer_count, output_names
+from workbench.graph.values import declared_spec
+from workbench.nn import Op
+from workbench.wording import quoted, suggestion
+
+FORMAT, VERSION = "workbench-network", 1
+MAX_BYTES = 500 * 10**6
+MAX_NESTING = 100
+
+# The keys of each kind of object, and the JSON type of each. Those before the "?" are required.
+_Schema = Mapping[str, Any]
+_DOCUMENT: _Schema = {
+    "format": str, "version": int, "inputs": list, "layers": list, "outputs": list, "?": None,
+    "init": dict, "seed": int, "weights": str, "constants": list, "functions": list,
+}  # fmt: skip
+_LAYER: _Schema = {
+    "name": str, "type": str, "inputs": list, "?": None,
+    "arguments": dict, "outputs": list, "shares": str,
+}  # fmt: skip
+_VALUE: _Schema = {"name": str, "?": None, "shape": list, "dtype": str, "containers": list}
+_TYPE_NAMES = {str: "text", int: "a whole number", list: "a list", dict: "an object"}
+
+
+def write(network: Network, file: Path) -> None:
+    document = _document(network)
+    arrays = {
+        name: thaw(value)
+        for name, value in network.params.snapshot().items()
+        if not (isinstance(value, Draw) and value.nbytes > memory.tensor_limit())
+    }
+    previous = _weights_named_in(file)
+    if arrays:
+        stem = re.sub(r"(?i)(\.net)?\.json$", "", file.name)
+        document["weights"] = weights.write(arrays, file.parent, stem)
+    with disk.replacing(file) as draft:
+        draft.write_text(_laid_out(document), "utf-8", "backslashreplace", "\n")
+    for name in previous:  # a copy of the network may still need the old weights
+        if not any(name in _weights_named_in(other) for other in file.parent.glob("*.[jJ][sS]*")):
+            (file.parent / name).unlink(missing_ok=True)
+
+
+def _weights_named_in(file: Path) -> list[str]:
+    with contextlib.suppress(OSError, WorkbenchError):
+        name = _parsed(file).get("weights")
+        if isinstance(name, str) and re.fullmatch(r"[^/\\]*\.[0-9a-f]{12}\.safetensors", name):
+            return [name]
+    return []
+
+
+def _document(network: Network) -> dict[str, Any]:
+    graph = network.graph
+    optional = {"init": network.init, "constants": graph.constants, "functions": graph.functions}
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "inputs": [_value_entry(spec) for spec in graph.inputs],
+        "layers": [_layer_entry(node) for node in graph.nodes],
+        "outputs": [x.name if x == Spec(x.name) else _value_entry(x) for x in graph.outputs],
+        "seed": network.seed,
+        **encoded_each({key: value for key, value in optional.items() if value}),
+    }
+
+
+def _value_entry(spec: Spec) -> dict[str, Any]:
+    dtype = None if spec.dtype is None else dtypes.name_of(spec.dtype)
+    entry = {"name": spec.name, "shape": spec.shape, "dtype": dtype}
+    return entry | ({"containers": spec.containers} if spec.containers else {})
+
+
+def _layer_entry(node: LayerNode) -> dict[str, Any]:
+    arguments = node.layer.arguments()
+    del arguments["name"]
+    with _blaming(node.layer.title()):
+        arguments = {
+            name: encoded_each(value) if name == "attributes" else encoded(value)
+            for name, value in arguments.items()
+        }
+    entry = {"name": node.name, "type": node.layer.kind, "inputs": node.inputs}
+    entry |= {"arguments": arguments} if arguments else {}  # type: ignore[dict-item]
+    if node.outputs != output_names(node.name, node.layer.output_count):
+        entry["outputs"] = node.outputs
+    return entry | ({"shares": node.shares} if node.shares else {})
+
+
+def _laid_out(document: Mapping[str, Any]) -> str:
+    """One line for each layer, so that a change to one is a change of one line."""
+
+    def text(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+    def block(value: Any) -> str:
+        if not isinstance(value, list) or not value:
+            return text(value)
+        return "[\n" + ",\n".join(f"    {text(item)}" for item in value) + "\n  ]"
+
+    return "{\n" + ",\n".join(f"  {text(k)}: {block(v)}" for k, v in document.items()) + "\n}\n"
+
+
+@contextlib.contextmanager
+def _blaming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkbenchError as error:
+        raise WorkbenchError(f"{subject}: {error}") from None
+
+
+def read(file: Path, trust: bool) -> Network:
+    document = _parsed(file)
+    if document.get("format") != FORMAT:
+        raise WorkbenchError(f'It is JSON, but not a network: it lacks "format": "{FORMAT}".')
+    if (version := document.get("version")) != VERSION:
+        raise WorkbenchError(
+            f"It is of format version {version!r:.20}, and this Workbench reads version {VERSION}. "
+            "Upgrade Workbench."
+        )
+    _check_nesting(document)
+    document = _fields(document, _DOCUMENT)
+    check_layer_count(len(document["layers"]))
+    functions = decoded(document.get("functions", []))
+    if not all(isinstance(function, onnx.FunctionProto) for function in functions):
+        raise WorkbenchError('"functions" must hold ONNX functions.')
+    graph = Graph(
+        tuple(_spec(entry, "float32") for entry in document["inputs"]),
+        tuple(_node(entry, number, trust) for number, entry in enumerate(document["layers"], 1)),
+        tuple(Spec(x) if isinstance(x, str) else _spec(x, None) for x in document["outputs"]),
+        _names(document, "constants"),
+        functions,
+    )
+    arrays = _weights(file, document["weights"]) if "weights" in document else {}
+    if missing := [name for name in graph.constants if name not in arrays]:
+        raise WorkbenchError(f"Its weights file lacks the constants {quoted(missing)}.")
+    return Network.of_graph(graph, arrays, decoded(document.get("init")), document.get("seed", 0))
+
+
+def _parsed(file: Path) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(entry := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise WorkbenchError(f'The key "{key}" appears twice in one object. Remove one.')
+        return entry
+
+    disk.check_readable(file, MAX_BYTES)
+    try:
+        document = json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
+    except UnicodeError:
+        raise WorkbenchError("It is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise WorkbenchError(f"It is not valid JSON: {error}. Correct it there.") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _too_deep() -> WorkbenchError:
+    return WorkbenchError(f"It nests lists and objects more than {MAX_NESTING} deep.")
+
+
+def _check_nesting(document: Any) -> None:
+    level = [document]
+    for _ in range(MAX_NESTING):
+        items = (item for x in level for item in (x.values() if isinstance(x, dict) else x))
+        level = [item for item in items if isinstance(item, list | dict)]
+    if level:
+        raise _too_deep()
+
+
+def _fields(entry: Any, schema: _Schema) -> dict[str, Any]:
+    """The entry without its nulls, once it is known to have the right keys and types."""
+    if not isinstance(entry, dict):
+        raise WorkbenchError(f"{entry!r:.80} must be an object with a name.")
+    keys = list(schema)
+    required = keys[: keys.index("?")]
+    keys.remove("?")
+    entry = {key: value for key, value in entry.items() if value is not None}
+    for key, value in entry.items():
+        if key not in keys:
+            raise WorkbenchError(f'There is no key "{key}". {suggestion(key, keys)}')
+        if type(value) is not schema[key]:
+            raise WorkbenchError(f'"{key}" must be {_TYPE_NAMES[schema[key]]}, not {value!r:.80}.')
+    if missing := [key for key in required if key not in entry]:
+        raise WorkbenchError(f"Add the missing {quoted(missing)}.")
+    return entry
+
+
+def _names(entry: Mapping[str, Any], key: str) -> tuple[str, ...]:
+    names = tuple(entry.get(key, ()))
+    if not all(isinstance(name, str) for name in names):
+        raise WorkbenchError(f'"{key}" must be a list of names, not {entry[key]!r:.80}.')
+    return names
+
+
+def _spec(given: Any, default_dtype: str | None) -> Spec:
+    with _blaming("In its inputs or outputs"):
+        entry = _fields(given, _VALUE)
+        containers: Any = _names(entry, "containers")
+        if not set(containers) <= {"sequence", "optional"}:
+            raise WorkbenchError('"containers" may hold only "sequence" and "optional".')
+    dtype = given.get("dtype", default_dtype)
+    spec = declared_spec(entry["name"], plain(entry.get("shape")), dtype)
+    return replace(spec, containers=containers)
+
+
+def _node(entry: Any, number: int, trust: bool) -> LayerNode:
+    name = entry.get("name") if isinstance(entry, dict) else None
+    with _blaming(f'Layer "{name}"' if name else f"Layer number {number}"):
+        entry = _fields(entry, _LAYER)
+        if not name:
+            raise WorkbenchError("Give it a name.")
+        given = dict(entry.get("arguments", {}))
+        attributes = given.pop("attributes", {}) if entry["type"] == Op.__name__ else None
+        arguments = decoded_each(given, trust) | {"name": name}
+        if attributes is not None:
+            if not isinstance(attributes, dict):
+                raise WorkbenchError('"attributes" must be an object.')
+            arguments["attributes"] = decoded_each(attributes)
+        layer = built(Layer, entry["type"], arguments)
+        if isinstance(layer, Block):
+            raise WorkbenchError(f"{layer.kind} is a block, and a file lists a block's parts.")
+        outputs = _names(entry, "outputs") or output_names(name, layer.output_count)
+        return LayerNode(layer, _names(entry, "inputs"), outputs, entry.get("shares"))
+
+
+def _weights(file: Path, name: str) -> dict[str, HostArray]:
+    if re.search(r"[/\\\0]", name):
+        raise WorkbenchError(f'Its weights, "{name}", must be a file in the same folder.')
+    if not file.with_name(name or "?").exists():
+        raise WorkbenchError(
+            f'Its weights, "{name}", are not beside it. Copy that file too, or delete the '
+            '"weights" line to draw new ones.'
+        )
+    return weights.read(file.with_name(name))

@@ -1,0 +1,49 @@
+"""The safetensors file beside a `.net.json`, named by its content."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+import safetensors
+import safetensors.numpy
+
+from workbench import memory
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.formats import disk
+
+_PACKED = "onnx_tensors"  # the metadata that lists the arrays stored as bytes of a TensorProto
+
+
+def _fits_safetensors(array: HostArray) -> bool:
+    return array.dtype.kind in "biuf" and array.dtype.isbuiltin != 2
+
+
+def write(arrays: Mapping[str, HostArray], folder: Path, stem: str) -> str:
+    """Returns the name of the file."""
+    packed = [name for name, array in arrays.items() if not _fits_safetensors(array)]
+    stored = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    for name in packed:
+        proto = onnx.numpy_helper.from_array(arrays[name])
+        stored[name] = np.frombuffer(proto.SerializeToString(), np.uint8)
+    data = safetensors.numpy.save(stored, {_PACKED: json.dumps(packed)})
+    name = f"{stem}.{hashlib.sha256(data).hexdigest()[:12]}.safetensors"
+    with disk.replacing(folder / name) as draft:
+        draft.write_bytes(data)
+    return name
+
+
+def read(file: Path) -> dict[str, HostArray]:
+    disk.check_readable(file, memory.tensor_limit())
+    try:
+        with safetensors.safe_open(file, "numpy") as stored:
+            arrays = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+            for name in json.loads((stored.metadata() or {}).get(_PACKED, "[]")):
+                proto = onnx.TensorProto.FromString(arrays[name].tobytes())
+                arrays[name] = onnx.numpy_helper.to_array(proto)
+    except Exception as error:  # three parsers, each with errors of its own
+        raise WorkbenchError(f'"{file.name}" is damaged or cut short ({error}).') from None
+    return arrays

@@ -1,0 +1,1 @@
+"""A network as plain data: its layers, their wiring, their shapes and their parameters."""

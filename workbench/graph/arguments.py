@@ -1,0 +1,134 @@
+"""Checks arguments against their annotations, which are a layer's only schema."""
+
+import dataclasses
+import functools
+import math
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, dataclass_transform
+
+import numpy as np
+
+from workbench.wording import listed
+
+
+@dataclass(frozen=True)
+class Between:
+    low: float
+    high: float = math.inf
+
+    def __contains__(self, number: float) -> bool:
+        return self.low <= number <= self.high
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"of at least {self.low}"
+        return f"from {self.low} to {self.high}"
+
+
+Count: TypeAlias = Annotated[int, Between(1)]
+Natural: TypeAlias = Annotated[int, Between(0)]
+Fraction: TypeAlias = Annotated[float, Between(0, 1)]
+Magnitude: TypeAlias = Annotated[float, Between(0)]
+Counts: TypeAlias = Count | tuple[Count, ...]  # one for all axes, or one each
+Naturals: TypeAlias = Natural | tuple[Natural, ...]
+
+_NOUNS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "True or False",
+    str: "text",
+    NoneType: "None",
+    Callable: "a function",
+}
+
+
+def conforms(value: object, hint: Any) -> bool:
+    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return conforms(value, members[0]) and value in members[1]
+    if origin is Literal:
+        return isinstance(value, str) and value in members
+    if origin in (typing.Union, UnionType):
+        return any(conforms(value, member) for member in members)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(conforms(item, members[0]) for item in value)
+    if hint in (int, float):
+        whole = type(value) is int and -(2**63) <= value < 2**63
+        return whole or (hint is float and isinstance(value, float))
+    return hint is Any or isinstance(value, origin or hint)
+
+
+def describe(hint: Any) -> str:
+    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return f"{describe(members[0])} {members[1]}"
+    if origin is Literal:
+        return listed([f'"{member}"' for member in members], most=20, last="or")
+    if origin in (typing.Union, UnionType):
+        return ", or ".join(map(describe, members))
+    if origin is tuple:
+        return f"a tuple in which each is {describe(members[0])}"
+    return _NOUNS.get(origin or hint) or f"an instance of {(origin or hint).__name__}"
+
+
+def plain(value: Any) -> Any:
+    """Lists as tuples and NumPy's scalars as Python's, so that arguments compare and save."""
+    if isinstance(value, list | tuple | range):
+        return tuple(map(plain, value))
+    return plain(value.tolist()) if isinstance(value, np.generic | np.ndarray) else value
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+class Configured:
+    """A frozen dataclass that keeps whatever it is given, and can say what is wrong with it.
+
+    Subclasses with public names are entered in `kinds`, by which files and the canvas find them.
+    """
+
+    kinds: ClassVar[dict[str, Any]]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, repr=False, init="__init__" not in vars(cls))(cls)
+        if Configured in cls.__bases__:
+            cls.kinds = {}
+        elif not cls.__name__.startswith("_") and not vars(cls).get("abstract"):
+            cls.kinds[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: plain(value) for name, value in vars(self).items()})
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that differ from their defaults, in the order of the signature."""
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
+        given = ((field, getattr(self, field.name)) for field in fields)
+        return {
+            field.name: value
+            for field, value in given
+            if type(value) is not type(field.default) or value != field.default
+        }
+
+    def wrong_argument(self) -> str | None:
+        for name, hint in hints_of(type(self)).items():  # type: ignore[arg-type]
+            value = getattr(self, name)
+            if not conforms(value, hint):
+                return f"has {name}={value!r:.80}, but {name} must be {describe(hint)}."
+            if isinstance(value, Configured) and (wrong := value.wrong_argument()):
+                return f"has {name}={value!r:.80}, which {wrong}"
+        return None
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(f'{k}={v!r}' for k, v in self.arguments().items())})"
+
+
+@functools.cache
+def hints_of(kind: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}

@@ -1,0 +1,128 @@
+"""What every layer is: arguments, a shape rule, parameters, and a lowering to operators."""
+
+import copy
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.graph import values
+from workbench.graph.arguments import Configured
+from workbench.graph.lowering import Lowering
+from workbench.graph.specs import Mismatch, Spec
+
+
+class Initializer(Configured):
+    def draw(self, shape: tuple[int, ...], random: np.random.Generator) -> HostArray:
+        raise NotImplementedError
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises Mismatch if it cannot fill a parameter of this shape."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    shape: tuple[int, ...]
+    initializer: Initializer
+    yields_to_network: bool = False  # the layer named no initialiser, so the network's wins
+    trainable: bool = True
+
+
+class Layer(Configured):
+    name: str | None = field(default=None, kw_only=True)
+
+    input_count: ClassVar[tuple[int, float]] = (1, 1)  # fewest and most
+    needs_shapes: ClassVar[bool] = True
+    needs_floats: ClassVar[bool] = True  # in its first input
+
+    def __call__(self, *inputs: Any, check: bool = True) -> Any:
+        """Connects the layer to values, or to constants, and returns its output."""
+        return values.connect(self, inputs, check)
+
+    def infer(self, *inputs: Any) -> Spec | tuple[Spec, ...]:
+        """The output for these input Specs. Raises Mismatch, with a remedy, if there is none."""
+        return inputs[0].shaped(inputs[0].shape)
+
+    def parameters(self, *inputs: Any) -> dict[str, Parameter]:
+        return {}
+
+    def lower(self, g: Lowering, *inputs: Any) -> str | Sequence[str]:
+        """Emits the operators that compute the layer, and returns the name of their result."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        return self.kind
+
+    @property
+    def output_count(self) -> int:
+        return 1
+
+    @property
+    def captures(self) -> Sequence[str]:
+        """The values that it reads by name, beside its inputs."""
+        return ()
+
+    def missing_operators(self, functions: Collection[tuple[str, str]]) -> Sequence[str]:
+        return ()
+
+    def objection(self) -> str | None:
+        """Why it must not run, though its shapes are sound. The text goes on from its title."""
+        return None
+
+    def constant_type(self, position: int, inputs: Sequence[Spec | None]) -> dtypes.DType | None:
+        """The type for a Python number or list given as an input, if the layer settles it."""
+        return None
+
+    def renamed(self, name: str | None) -> Self:
+        twin = copy.copy(self)
+        vars(twin)["name"] = name
+        return twin
+
+    def checked(self, inputs: Sequence[Spec]) -> tuple[tuple[Spec, ...], dict[str, Parameter]]:
+        """The outputs and parameters for these inputs, after the checks that all layers share."""
+        if wrong := self.wrong_argument():
+            raise Mismatch(wrong)
+        fewest, most = self.input_count
+        if not fewest <= len(inputs) <= most:
+            wanted = f"at least {fewest}" if len(inputs) < fewest else f"at most {most}"
+            raise Mismatch(f"takes {wanted} input(s), but has {len(inputs)}. Reconnect it.")
+        for x in inputs if self.needs_shapes else ():
+            if x.shape is None or x.dtype is None or x.containers:
+                raise Mismatch(
+                    f'needs a tensor whose number of axes is known, and "{x.name}" is not known '
+                    "to be one. Put a Reshape before it."
+                )
+        x = inputs[0] if inputs else Spec()
+        if self.needs_floats and x.dtype is not None and not dtypes.is_float(x.dtype):
+            raise Mismatch(
+                f'works on floats, but "{x.name}" is {dtypes.name_of(x.dtype)}. '
+                'Give the input dtype="float32", or put an Embedding or Op("Cast", to=1) before it.'
+            )
+        outputs, parameters = self.infer(*inputs), self.parameters(*inputs)
+        for name, parameter in parameters.items():
+            parameter.initializer.check(name, parameter.shape)
+        return outputs if isinstance(outputs, tuple) else (outputs,), parameters
+
+    def title(self) -> str:
+        return f'Layer "{self.name}" ({self.label})' if self.name else f"The {self.label} layer"
+
+
+class Block(Layer):
+    """Several layers used as one. A network holds its parts, so that each has an activation."""
+
+    abstract = True
+
+    def __call__(self, *inputs: Any, check: bool = True) -> Any:
+        return values.expand(self, inputs, check)
+
+    @property
+    def names_its_parts(self) -> bool:
+        """Whether its parts are called "block.part", and its last one "block"."""
+        return True
+
+    def expand(self, *inputs: Any) -> values.Value:
+        raise NotImplementedError

@@ -1,0 +1,187 @@
+"""A network: a graph and its parameters."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.graph.analysis import Analysis, Problem, analyse, raise_first
+from workbench.graph.arguments import plain
+from workbench.graph.layer import Initializer, Layer
+from workbench.graph.parameters import Draw, Parameters, thaw
+from workbench.graph.specs import SMALL, Shape, Spec
+from workbench.graph.structure import Graph
+from workbench.graph.tracing import trace
+from workbench.graph.values import Input, Value
+
+_REMEMBERED_ANALYSES = 8
+
+
+class Network:
+    """The layers that lead to `outputs`, which are the results of calling layers on values.
+
+    `init` fills the weights of layers that name no initialiser of their own (by default Xavier),
+    and `seed` fixes what it draws. With `check=False` a mistake is kept, and listed in `problems`.
+    `inputs` fixes the order of the inputs, and keeps those that no layer uses.
+    """
+
+    def __init__(
+        self,
+        *outputs: Value | Sequence[Value],
+        inputs: Sequence[Input] = (),
+        init: Initializer | None = None,
+        seed: int = 0,
+        check: bool = True,
+    ) -> None:
+        ends = [x for item in outputs for x in (item if isinstance(item, list | tuple) else [item])]
+        if not all(isinstance(x, Value) for x in ends):
+            raise WorkbenchError(
+                "A Network is made of outputs, as in wb.Network(nn.Dense(2)(x)). "
+                "For a list of layers, use wb.Sequential."
+            )
+        self._hold(*trace(ends, inputs), init, seed)  # type: ignore[arg-type]
+        if check:
+            raise_first(self.problems)
+
+    @classmethod
+    def of_graph(
+        cls,
+        graph: Graph,
+        arrays: Mapping[str, HostArray],
+        init: Initializer | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """Never raises on a problem. It takes over `arrays`, which hold at least the constants."""
+        network = cls.__new__(cls)
+        network._hold(graph, arrays, init, seed)
+        return network
+
+    def _hold(
+        self, graph: Graph, arrays: Mapping[str, HostArray], init: Initializer | None, seed: int
+    ) -> None:
+        if init is not None and not isinstance(init, Initializer):
+            raise WorkbenchError(f"init must be an initialiser such as nn.init.He(), not {init!r}.")
+        if wrong := init and init.wrong_argument():
+            raise WorkbenchError(f"init={init!r} {wrong}")
+        self._graph, self._init, self._seed = graph, init, checked_seed(seed)
+        self._params = Parameters(arrays)
+        self._shape_constants = [name for name in graph.constants if arrays[name].size <= SMALL]
+        self._analyses: dict[Any, Analysis] = {}
+        self._params.expect(
+            Draw(name, p.shape, dtype, (p.yields_to_network and init) or p.initializer, self._seed)
+            for name, (p, dtype) in self.analysis().parameters.items()
+        )
+
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
+    def init(self) -> Initializer | None:
+        return self._init
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def params(self) -> Parameters:
+        return self._params
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        return {node.name: node.layer for node in self._graph.nodes}
+
+    @property
+    def inputs(self) -> dict[str, Shape | None]:
+        return {spec.name: spec.shape for spec in self._graph.inputs}
+
+    @property
+    def outputs(self) -> dict[str, Shape | None]:
+        specs = self.analysis().specs
+        return {end.name: specs.get(end.name, end).shape for end in self._graph.outputs}
+
+    @property
+    def shapes(self) -> dict[str, Shape | None]:
+        """The shape of each input and layer, or None where it depends on the data."""
+        specs = self.analysis().specs
+        layers = {node.name: specs.get(node.activation, Spec()) for node in self._graph.nodes}
+        return self.inputs | {name: spec.shape for name, spec in layers.items()}
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(self._params.layout(name).shape) for name in self._params)
+
+    @property
+    def problems(self) -> list[Problem]:
+        """All that is wrong. Each has a `layer` and a `message`."""
+        return self.analysis().problems + [
+            Problem(
+                needed.name.rpartition(".")[0],
+                f'"{needed.name}" is {held.dtype} {held.shape}, but its layer needs {needed.dtype} '
+                f'{needed.shape}. Assign it, or redraw it with del net.params["{needed.name}"].',
+            )
+            for needed, held in self._params.misfits()
+        ]
+
+    def analysis(self, inputs: tuple[Spec, ...] | None = None) -> Analysis:
+        """For the declared inputs, or for those of one run."""
+        inputs = self._graph.inputs if inputs is None else inputs
+        small = {n: thaw(v) for n, v in self._params.snapshot(self._shape_constants).items()}
+        key = (inputs, *(array.tobytes() for array in small.values()))
+        analysis = self._analyses.get(key)
+        if analysis is None:
+            constants = (
+                Spec.of_constant(name, thaw(self._params.layout(name)))
+                for name in self._graph.constants
+            )
+            analysis = analyse(self._graph, [*inputs, *constants])
+            recent = list(self._analyses.items())[1 - _REMEMBERED_ANALYSES :]
+            self._analyses = dict([*recent, (key, analysis)])
+        return analysis
+
+    def __call__(self, inputs: Any = None, **options: Any) -> HostArray:
+        """Short for `wb.run(net, inputs, **options).output`."""
+        from workbench.runs import run
+
+        return run(self, inputs, **options).output
+
+    def __repr__(self) -> str:
+        return _view().as_text(self)
+
+    def _repr_html_(self) -> str:
+        return _view().as_html(self)
+
+
+def _view() -> Any:
+    from workbench.views import networks
+
+    return networks
+
+
+def checked_seed(seed: Any) -> int:
+    if type(plain(seed)) is not int or seed < 0:
+        raise WorkbenchError(f"seed must be a whole number of at least 0, not {seed!r:.80}.")
+    return int(seed)
+
+
+def Sequential(
+    *steps: Input | Layer, init: Initializer | None = None, seed: int = 0, check: bool = True
+) -> Network:
+    """A network in which each layer feeds the next. The first step is its `Input`."""
+    if not steps or not isinstance(steps[0], Input):
+        raise WorkbenchError(
+            'Sequential starts with its input, as in wb.Sequential(wb.Input("x", (None, 8)), ...). '
+            "For a block of layers inside a network, use nn.Sequential."
+        )
+    value: Value = steps[0]
+    for position, layer in enumerate(steps[1:], 1):
+        if not isinstance(layer, Layer):
+            raise WorkbenchError(
+                f"Step {position} of the Sequential is {layer!r:.80}, not a layer. "
+                "Give layers such as nn.ReLU(), and wrap a function in nn.Lambda."
+            )
+        result = layer(value, check=False)  # the network checks it, once every layer has a name
+        value = result[0] if isinstance(result, tuple) else result
+    return Network(value, init=init, seed=seed, check=check)

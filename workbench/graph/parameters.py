@@ -1,0 +1,155 @@
+"""A network's parameters: drawn when first needed, and editable without changing past runs."""
+
+import math
+import threading
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from workbench import memory
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.errors import UnknownName, WorkbenchError
+from workbench.graph.layer import Initializer
+from workbench.wording import byte_size, suggestion
+
+_lock = threading.Lock()  # one for all, so that a network can be copied and pickled
+
+
+def stream(seed: int, name: str) -> tuple[int, int]:
+    """A seed for each name, so that adding a layer leaves the others' random numbers alone."""
+    return seed, zlib.crc32(name.encode(errors="replace"))
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """A parameter that nobody has looked at yet. A huge one costs the kernel nothing."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: dtypes.DType
+    initializer: Initializer
+    seed: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def make(self) -> HostArray:
+        random = np.random.default_rng(stream(self.seed, self.name))
+        with np.errstate(all="ignore"):
+            values = self.initializer.draw(self.shape, random)
+            return np.require(values, self.dtype, ["C", "O"])
+
+
+Frozen: TypeAlias = HostArray | Draw  # never changes, so runs and workers share it
+
+
+def freeze(array: HostArray) -> HostArray:
+    array.flags.writeable = False
+    return array
+
+
+def thaw(frozen: Frozen) -> HostArray:
+    """The values, which are only to be read."""
+    if not isinstance(frozen, Draw):
+        return frozen
+    if frozen.nbytes > memory.tensor_limit():
+        raise WorkbenchError(
+            f'"{frozen.name}" has shape {frozen.shape} and would take {byte_size(frozen.nbytes)}; '
+            f"the limit here is {byte_size(memory.tensor_limit())}. Make the layer smaller."
+        )
+    return frozen.make()
+
+
+def _same_bits(a: HostArray, b: HostArray) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if a.dtype.kind in "Oc":
+        return np.array_equal(a, b)
+    bits = f"u{a.itemsize}"  # NaN must equal itself
+    return np.array_equal(a.view(bits), b.view(bits))
+
+
+class Parameters(MutableMapping[str, HostArray]):
+    """NumPy arrays by name, to read, assign or edit in place. `del` draws one afresh."""
+
+    def __init__(self, given: Mapping[str, HostArray]) -> None:
+        self._frozen: dict[str, Frozen] = {name: freeze(array) for name, array in given.items()}
+        self._draws: dict[str, Draw] = {}
+        self._lent: dict[str, HostArray] = {}  # the user may be holding these
+
+    def expect(self, draws: Iterable[Draw]) -> None:
+        self._draws = {draw.name: draw for draw in draws}
+        self._frozen = self._draws | self._frozen
+
+    def misfits(self) -> Iterator[tuple[Draw, Frozen]]:
+        """Given parameters that their layers cannot use, as after editing a file by hand."""
+        pairs = ((draw, self._frozen[name]) for name, draw in self._draws.items())
+        return ((a, b) for a, b in pairs if (a.shape, a.dtype) != (b.shape, b.dtype))
+
+    def snapshot(self, names: Iterable[str] | None = None) -> dict[str, Frozen]:
+        """The present values. One that has not changed is the same object as last time."""
+        with _lock:
+            wanted = list(self._frozen if names is None else names)
+            for name in self._lent.keys() & wanted:
+                frozen = self._frozen[name]
+                if isinstance(frozen, Draw) or not _same_bits(self._lent[name], frozen):
+                    self._frozen[name] = freeze(self._lent[name].copy())
+            return {name: self._frozen[name] for name in wanted}
+
+    def layout(self, name: str) -> Frozen:
+        """Something with the parameter's shape and type, without drawing it."""
+        if name not in self._frozen:
+            raise UnknownName(f'There is no parameter "{name}". {suggestion(name, self)}')
+        return self._frozen[name]
+
+    def __getitem__(self, name: str) -> HostArray:
+        with _lock:
+            if name not in self._lent:
+                self._lent[name] = np.array(thaw(self.layout(name)))
+            return self._lent[name]
+
+    def __setitem__(self, name: str, values: Any) -> None:
+        wanted = self._draws.get(name) or self.layout(name)
+        try:
+            array = np.array(values, wanted.dtype, order="C")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise WorkbenchError(f'"{name}" needs an array of numbers: {error}') from None
+        if array.shape != wanted.shape:
+            raise WorkbenchError(
+                f'"{name}" has shape {wanted.shape}, so it cannot take an array of shape '
+                f'{array.shape}. Reshape the array, or fill it with params["{name}"][...] = value.'
+            )
+        with _lock:
+            self._frozen[name] = freeze(array)
+            if (lent := self._lent.pop(name, None)) is values:  # as in `params[name] *= 2`
+                self._lent[name] = lent
+
+    def __delitem__(self, name: str) -> None:
+        self.layout(name)
+        if name not in self._draws:
+            raise WorkbenchError(f'"{name}" has no initialiser to draw from. Assign it instead.')
+        with _lock:
+            self._frozen[name] = self._draws[name]
+            self._lent.pop(name, None)
+
+    def clear(self) -> None:
+        for name in self._draws:
+            del self[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._frozen
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._frozen)
+
+    def __len__(self) -> int:
+        return len(self._frozen)
+
+    def __repr__(self) -> str:
+        rows = (f"{name!r}: {value.dtype} {value.shape}" for name, value in self._frozen.items())
+        return "{" + ",\n ".join(rows) + "}"

@@ -1,0 +1,66 @@
+"""The wiring of a network, exactly as it was given."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import onnx
+
+from workbench.errors import WorkbenchError
+from workbench.graph.layer import Layer
+from workbench.graph.specs import Spec
+
+MAX_LAYERS = 200_000
+
+
+@dataclass(frozen=True)
+class LayerNode:
+    """A layer in its place. Values have names of their own, as in ONNX."""
+
+    layer: Layer
+    inputs: tuple[str, ...]  # "" leaves an optional input out
+    outputs: tuple[str, ...]
+    shares: str | None = None  # the layer whose parameters it uses
+
+    @property
+    def name(self) -> str:
+        return self.layer.name or ""
+
+    @property
+    def owner(self) -> str:
+        return self.shares or self.name
+
+    @property
+    def sources(self) -> list[str]:
+        """Every value that it reads, apart from its own parameters."""
+        return [name for name in dict.fromkeys((*self.inputs, *self.layer.captures)) if name]
+
+    @property
+    def activation(self) -> str:
+        """The value that stands for the layer: its first output."""
+        return next(filter(None, self.outputs), "")
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Spec, ...]
+    nodes: tuple[LayerNode, ...]
+    outputs: tuple[Spec, ...]  # with a shape and a type where an ONNX file declared them
+    constants: tuple[str, ...] = ()  # parameters that belong to no layer, as ONNX's initializers
+    functions: tuple[onnx.FunctionProto, ...] = ()
+
+
+def check_layer_count(count: int) -> None:
+    if count > MAX_LAYERS:
+        raise WorkbenchError(f"It has {count:,} layers, and the limit is {MAX_LAYERS:,}.")
+
+
+def output_names(layer: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{layer}:{index}" if index else layer for index in range(count))
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate

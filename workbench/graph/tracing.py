@@ -1,0 +1,96 @@
+"""Turns the values at the end of some layer calls into a graph, and names its layers."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from workbench.engine.devices import HostArray
+from workbench.graph.layer import Block
+from workbench.graph.specs import Spec
+from workbench.graph.structure import Graph, LayerNode, output_names, unique
+from workbench.graph.values import Call, Input, Value
+
+
+def trace(outputs: Sequence[Value], inputs: Sequence[Input]) -> tuple[Graph, dict[str, HostArray]]:
+    """The graph and its constants. `inputs` come first, and are kept even if nothing uses them."""
+    found, calls = _ancestors(outputs)
+    inputs = list(dict.fromkeys([*inputs, *found]))
+    names = _Names(inputs, calls)
+    constants: dict[str, HostArray] = {}
+    nodes: dict[Call, LayerNode] = {}
+    first_uses: dict[int, LayerNode] = {}
+
+    def name_of(value: Value) -> str:
+        return nodes[value.call].outputs[value.index] if value.call else value.spec.name
+
+    for call in calls:
+        name, sources = names.of(call), []
+        for position, operand in enumerate(call.operands):
+            if operand is None or isinstance(operand, Value):
+                sources.append(name_of(operand) if operand else "")
+            else:
+                sources.append(f"{name}.input{position}")
+                constants[sources[-1]] = operand
+        first = first_uses.get(id(call.layer))
+        results = output_names(name, call.layer.output_count)
+        shares = first.name if first else None
+        nodes[call] = LayerNode(call.layer.renamed(name), tuple(sources), results, shares)
+        first_uses.setdefault(id(call.layer), nodes[call])
+
+    ends = tuple(Spec(name_of(value)) for value in outputs)
+    starts = tuple(value.spec for value in inputs)
+    return Graph(starts, tuple(nodes.values()), ends, tuple(constants)), constants
+
+
+def _ancestors(outputs: Sequence[Value]) -> tuple[list[Input], list[Call]]:
+    """In the order they were made, which has each call after those that feed it."""
+    inputs: set[Input] = set()
+    calls: set[Call] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Input):
+            inputs.add(value)
+        elif value.call and value.call not in calls:
+            calls.add(value.call)
+            pending += (operand for operand in value.call.operands if isinstance(operand, Value))
+    return sorted(inputs, key=lambda x: x.serial), sorted(calls, key=lambda call: call.serial)
+
+
+class _Names:
+    """Keeps the names that the user gave, even twice, and makes up the rest: "dense_1"."""
+
+    def __init__(self, inputs: Sequence[Input], calls: Sequence[Call]) -> None:
+        self._taken = {x.name for x in inputs} | {str(call.layer.name) for call in calls}
+        self._given: dict[Call, str] = {}
+        self._used: set[tuple[int, str]] = set()
+        self._counts: Counter[str] = Counter()
+
+    def of(self, call: Call) -> str:
+        if call not in self._given:
+            ends_block = call.scope is not None and call.ends_scope
+            self._given[call] = (
+                self.of(call.scope) if call.scope and ends_block else self._new(call)
+            )
+            self._taken.add(self._given[call])
+        return self._given[call]
+
+    def _prefix(self, scope: Call | None) -> str:
+        while scope and not (isinstance(scope.layer, Block) and scope.layer.names_its_parts):
+            scope = scope.scope
+        return f"{self.of(scope)}." if scope else ""
+
+    def _new(self, call: Call) -> str:
+        prefix = self._prefix(call.scope)
+        if call.layer.name:
+            name = f"{prefix}{call.layer.name}"
+            use = (id(call.layer), name)
+            name = unique(name, self._taken) if use in self._used else name
+            self._used.add(use)
+            return name
+        words = re.sub(r"(?<=[a-zD])(?=[A-Z][a-z]{2})", "_", call.layer.label)
+        stem = prefix + words.lower()
+        while True:
+            self._counts[stem] += 1
+            if (name := f"{stem}_{self._counts[stem]}") not in self._taken:
+                return name

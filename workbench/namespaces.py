@@ -1,0 +1,33 @@
+"""What a piece of Python source needs from the code around it."""
+
+import ast
+import symtable
+import sys
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+
+def global_reads(statement: ast.stmt) -> Iterator[str]:
+    tables = [symtable.symtable(ast.unparse(statement), "<cell>", "exec")]
+    while tables:
+        table = tables.pop()
+        tables += table.get_children()
+        for symbol in table.get_symbols():
+            if symbol.is_referenced() and (symbol.is_global() or table.get_type() == "class"):
+                yield symbol.get_name()
+    for node in ast.walk(statement):  # `x += 1` and `del x` also need an x
+        targets = [node.target] if isinstance(node, ast.AugAssign) else []
+        targets += node.targets if isinstance(node, ast.Delete) else []  # type: ignore[arg-type]
+        yield from (target.id for target in targets if isinstance(target, ast.Name))
+
+
+def submodules_used(source: str, variables: Mapping[str, Any]) -> list[str]:
+    """For `xml.dom.minidom.parse`: importing `xml` alone does not bring the rest."""
+    modules = {k: v.__name__ for k, v in variables.items() if isinstance(v, ModuleType)}
+    if not modules:
+        return []
+    chains = (ast.unparse(n) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute))
+    split = (chain.partition(".") for chain in chains)
+    full = {f"{modules[root]}.{rest}" for root, _, rest in split if root in modules}
+    return sorted(full & sys.modules.keys())

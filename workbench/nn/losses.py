@@ -1,0 +1,164 @@
+"""Losses. Each takes (prediction, target) and gives one number: the mean, as in PyTorch."""
+
+import onnx
+
+from workbench.engine import dtypes
+from workbench.graph.arguments import Magnitude
+from workbench.graph.layer import Layer
+from workbench.graph.lowering import Lowering
+from workbench.graph.specs import Mismatch, Spec, fits
+from workbench.nn.checks import axis_in
+
+_TINY = 1e-37  # stands in for a probability of 0, whose logarithm has no gradient
+
+
+def _mean(g: Lowering, x: str) -> str:
+    return g.op("ReduceMean", x, keepdims=0)
+
+
+def _log(g: Lowering, probability: Spec | str) -> str:
+    return g.op("Log", g.op("Clip", probability, g.constant(_TINY, probability)))
+
+
+class Loss(Layer):
+    abstract = True
+    input_count = (2, 2)
+
+    def infer(self, prediction: Spec, target: Spec) -> Spec:
+        if not fits(target.sizes, prediction.shape):
+            raise Mismatch(
+                f"needs a target shaped like the prediction, but {prediction} and {target}. "
+                "Reshape the target: broadcasting would compare every pair of samples."
+            )
+        return prediction.shaped(())
+
+    def lower(self, g: Lowering, prediction: Spec, target: Spec) -> str:
+        return _mean(g, self.each(g, prediction, g.op("CastLike", target, prediction)))
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        raise NotImplementedError
+
+
+class MSELoss(Loss):
+    """The mean of (prediction - target)²."""
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        error = g.op("Sub", prediction, target)
+        return g.op("Mul", error, error)
+
+
+class MAELoss(Loss):
+    """The mean of |prediction - target|."""
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        return g.op("Abs", g.op("Sub", prediction, target))
+
+
+class HuberLoss(Loss):
+    """Half the squared error up to `delta`, and linear beyond it, so outliers weigh less."""
+
+    delta: Magnitude = 1.0
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        error = g.op("Abs", g.op("Sub", prediction, target))
+        near = g.op("Min", error, g.constant(self.delta, error))
+        return g.op("Mul", near, g.op("Sub", error, g.op("Mul", near, g.constant(0.5, error))))
+
+
+class BinaryCrossEntropyLoss(Loss):
+    """For targets of 0 or 1. The prediction is scores, or with from_logits=False probabilities."""
+
+    from_logits: bool = True
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        if self.from_logits:
+            return g.op("Sub", g.op("Softplus", prediction), g.op("Mul", prediction, target))
+        one = g.constant(1, prediction)
+        yes = g.op("Mul", target, _log(g, prediction))
+        no = g.op("Mul", g.op("Sub", one, target), _log(g, g.op("Sub", one, prediction)))
+        return g.op("Neg", g.op("Add", yes, no))
+
+
+class _OverClasses(Loss):
+    axis: int = -1
+    from_logits: bool = True
+
+    def infer(self, prediction: Spec, target: Spec) -> Spec:
+        axis_in(prediction, self.axis)
+        return super().infer(prediction, target)
+
+    def log_probabilities(self, g: Lowering, x: Spec) -> str:
+        return g.op("LogSoftmax", x, axis=self.axis) if self.from_logits else _log(g, x)
+
+    def expected(self, g: Lowering, values: str, weights: str) -> str:
+        """A class of weight 0 adds nothing, even where its value is infinite."""
+        zero = g.constant(0, weights)
+        terms = g.op("Mul", weights, g.op("Where", g.op("Equal", weights, zero), zero, values))
+        return g.op("ReduceSum", terms, [self.axis])
+
+
+class CrossEntropyLoss(_OverClasses):
+    """-log of the probability given to the right class, with the classes along `axis`.
+
+    The prediction is scores, or with from_logits=False probabilities. The target is class numbers
+    (the prediction's shape without `axis`) or probabilities (the prediction's shape).
+    """
+
+    def infer(self, prediction: Spec, target: Spec) -> Spec:
+        axis = axis_in(prediction, self.axis)
+        labels = prediction.sizes[:axis] + prediction.sizes[axis + 1 :]
+        soft = fits(target.sizes, prediction.shape) and dtypes.is_float(target.dtype)
+        if not soft and not fits(target.sizes, labels):
+            raise Mismatch(
+                f"needs class numbers of shape {labels} or float probabilities of shape "
+                f"{prediction.shape}, but {target}. Reshape the target, or set axis."
+            )
+        return prediction.shaped(())
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        return g.op("Neg", self.expected(g, self.log_probabilities(g, prediction), target))
+
+    def lower(self, g: Lowering, prediction: Spec, target: Spec) -> str:
+        if target.rank == prediction.rank:
+            return super().lower(g, prediction, target)
+        last = g.op("Sub", g.size(prediction, self.axis), 1)
+        remedy = "Number the classes from 0, and give the last layer one unit for each."
+        g.own(0, "RequireRange", target, last, low=0, noun="class", remedy=remedy)
+        labels = g.op("Unsqueeze", g.op("Cast", target, to=onnx.TensorProto.INT64), [self.axis])
+        picked = g.op(
+            "GatherElements", self.log_probabilities(g, prediction), labels, axis=self.axis
+        )
+        return g.op("Neg", _mean(g, picked))
+
+
+class KLDivLoss(_OverClasses):
+    """The Kullback-Leibler divergence from the target's probabilities, summed along `axis`.
+
+    The prediction is scores or log-probabilities, or with from_logits=False probabilities.
+    """
+
+    def each(self, g: Lowering, prediction: Spec, target: str) -> str:
+        surprise = g.op("Sub", _log(g, target), self.log_probabilities(g, prediction))
+        return self.expected(g, surprise, target)
+
+
+BY_NAME: dict[str, type[Loss]] = {
+    "mse": MSELoss,
+    "mae": MAELoss,
+    "huber": HuberLoss,
+    "cross_entropy": CrossEntropyLoss,
+    "binary_cross_entropy": BinaryCrossEntropyLoss,
+    "kl": KLDivLoss,
+}
+
+
+def for_output_of(last: Layer | None, name: str) -> Loss:
+    """The loss of that name, told whether the network has already made probabilities."""
+    ending = getattr(last, "activation", None) or getattr(last, "label", "")
+    kind = BY_NAME[name]
+    if kind is BinaryCrossEntropyLoss:
+        return BinaryCrossEntropyLoss(from_logits=ending.lower() != "sigmoid")
+    if issubclass(kind, _OverClasses):
+        axis = last.axis if ending in ("Softmax", "LogSoftmax") and hasattr(last, "axis") else -1  # type: ignore[union-attr]
+        return kind(axis, from_logits=ending != "Softmax")
+    return kind()

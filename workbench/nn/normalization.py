@@ -1,0 +1,109 @@
+"""Normalisation layers."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.graph.arguments import Fraction, Magnitude, Natural
+from workbench.graph.layer import Layer, Parameter
+from workbench.graph.lowering import Lowering
+from workbench.graph.specs import Mismatch, Spec
+from workbench.nn.checks import Init, axis_in, fixed_size, parameter
+
+
+class _Normalization(Layer):
+    """Has `gamma` if `scale` is set and `beta` if `center` is, each with a value per channel."""
+
+    if TYPE_CHECKING:  # each layer lists its arguments in Gluon's order
+
+        def __getattr__(self, argument: str) -> Any: ...
+
+    def width(self, x: Spec) -> int:
+        size = x.sizes[axis_in(x, self.axis)]
+        fixed = [axis for axis in range(1, x.rank) if isinstance(x.sizes[axis], int)]
+        remedy = (
+            f"Use axis={fixed[-1]} if the features are there, or fix the size." if fixed else ""
+        )
+        return fixed_size(x, size, f"channels on axis {self.axis}", self.in_channels, remedy)
+
+    def parameters(self, x: Spec) -> dict[str, Parameter]:
+        width = self.width(x)
+        gamma = {"gamma": parameter(self.gamma_initializer, width)} if self.scale else {}
+        return gamma | ({"beta": parameter(self.beta_initializer, width)} if self.center else {})
+
+    def affine(self, g: Lowering, x: Spec) -> tuple[str, str]:
+        gamma = g.parameter("gamma") if self.scale else g.constant(np.ones(self.width(x)), x)
+        return gamma, g.parameter("beta") if self.center else g.constant(np.zeros(self.width(x)), x)
+
+    def with_channels_at(self, g: Lowering, x: Spec, place: int, body: Callable[[str], str]) -> str:
+        """Runs `body` with the channel axis where its operator wants it."""
+        axis, place, order = self.axis % x.rank, place % x.rank, list(range(x.rank))
+        if axis == place:
+            return body(x.name)
+        order[axis], order[place] = place, axis
+        return g.op("Transpose", body(g.op("Transpose", x, perm=order)), perm=order)
+
+
+class BatchNorm(_Normalization):
+    """gamma · (x - mean) / sqrt(variance + epsilon) + beta, for each channel along `axis`.
+
+    Training uses the batch's mean and variance; otherwise it uses running_mean and running_var.
+    """
+
+    axis: int = 1
+    momentum: Fraction = 0.9
+    epsilon: Magnitude = 1e-5
+    center: bool = True
+    scale: bool = True
+    use_global_stats: bool = False
+    beta_initializer: Init = "zeros"
+    gamma_initializer: Init = "ones"
+    running_mean_initializer: Init = "zeros"
+    running_variance_initializer: Init = "ones"
+    in_channels: Natural = 0
+
+    def parameters(self, x: Spec) -> dict[str, Parameter]:
+        if x.rank < 2:
+            raise Mismatch(f"needs a batch axis and a channel axis, but {x}. Add a batch axis.")
+        width = self.width(x)
+        return super().parameters(x) | {
+            "running_mean": parameter(self.running_mean_initializer, width, trainable=False),
+            "running_var": parameter(self.running_variance_initializer, width, trainable=False),
+        }
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        training = g.training and not self.use_global_stats
+
+        def normalized(y: str) -> str:
+            return g.multiple(
+                3 if training else 1,
+                "BatchNormalization",
+                y,
+                *self.affine(g, x),
+                g.parameter("running_mean"),
+                g.parameter("running_var"),
+                epsilon=self.epsilon,
+                momentum=self.momentum,
+                training_mode=int(training),
+            )[0]
+
+        return self.with_channels_at(g, x, 1, normalized)
+
+
+class LayerNorm(_Normalization):
+    """gamma · (x - mean) / sqrt(variance + epsilon) + beta, with statistics taken along `axis`."""
+
+    axis: int = -1
+    epsilon: Magnitude = 1e-5
+    center: bool = True
+    scale: bool = True
+    beta_initializer: Init = "zeros"
+    gamma_initializer: Init = "ones"
+    in_channels: Natural = 0
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        def normalized(y: str) -> str:
+            return g.op("LayerNormalization", y, *self.affine(g, x), epsilon=self.epsilon)
+
+        return self.with_channels_at(g, x, -1, normalized)

@@ -1,0 +1,146 @@
+"""Pooling in 1, 2 and 3 dimensions."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+from workbench.graph.arguments import Counts, Naturals
+from workbench.graph.lowering import Lowering
+from workbench.graph.specs import Mismatch, Spec
+from workbench.nn.spatial import Layout1D, Layout2D, Layout3D, Spatial
+
+
+class _Pool(Spatial):
+    pool_size: Counts = 2
+    strides: Counts | None = None
+    padding: Naturals = 0
+    layout: str = ""
+    ceil_mode: bool = False
+
+    window_argument = "pool_size"
+
+    def steps(self) -> tuple[int, ...]:
+        return self.each("pool_size" if self.strides is None else "strides")
+
+    def infer(self, x: Spec) -> Spec:
+        if any(map(int.__ge__, self.each("padding"), self.each("pool_size"))):
+            raise Mismatch(
+                f"has padding={self.padding} and pool_size={self.pool_size}, so a window would "
+                "hold nothing but padding. Use less padding."
+            )
+        image = self.slid(x, self.each("pool_size"), self.steps(), self.ceil_mode)
+        return self.join(x, self.split(x)[0], image)
+
+    def pooled(self, g: Lowering, op_type: str, x: Spec, **attributes: Any) -> str:
+        y = g.op(
+            op_type,
+            self.channels_first(g, x),
+            kernel_shape=self.each("pool_size"),
+            strides=self.steps(),
+            pads=self.each("padding") * 2,
+            ceil_mode=int(self.ceil_mode),
+            **attributes,
+        )
+        return self.in_layout(g, y)
+
+
+class _MaxPool(_Pool):
+    def lower(self, g: Lowering, x: Spec) -> str:
+        return self.pooled(g, "MaxPool", x)
+
+
+class _AvgPool(_Pool):
+    _: KW_ONLY
+    count_include_pad: bool = True
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        return self.pooled(g, "AveragePool", x, count_include_pad=int(self.count_include_pad))
+
+
+class _GlobalPool(Spatial):
+    layout: str = ""
+
+    op_type: ClassVar[str]
+
+    def infer(self, x: Spec) -> Spec:
+        return self.join(x, self.split(x)[0], [1] * self.dimensions)
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        return self.in_layout(g, g.op(self.op_type, self.channels_first(g, x)))
+
+
+class MaxPool1D(_MaxPool):
+    """The largest value of each window. (N, C, W) → (N, C, W′)."""
+
+    layout: Layout1D = "NCW"
+
+
+class MaxPool2D(_MaxPool):
+    """The largest value of each window. (N, C, H, W) → (N, C, H′, W′)."""
+
+    layout: Layout2D = "NCHW"
+
+
+class MaxPool3D(_MaxPool):
+    """The largest value of each window. (N, C, D, H, W) → (N, C, D′, H′, W′)."""
+
+    layout: Layout3D = "NCDHW"
+
+
+class AvgPool1D(_AvgPool):
+    """The mean of each window. (N, C, W) → (N, C, W′)."""
+
+    layout: Layout1D = "NCW"
+
+
+class AvgPool2D(_AvgPool):
+    """The mean of each window. (N, C, H, W) → (N, C, H′, W′)."""
+
+    layout: Layout2D = "NCHW"
+
+
+class AvgPool3D(_AvgPool):
+    """The mean of each window. (N, C, D, H, W) → (N, C, D′, H′, W′)."""
+
+    layout: Layout3D = "NCDHW"
+
+
+class GlobalMaxPool1D(_GlobalPool):
+    """The largest value of each channel. (N, C, W) → (N, C, 1)."""
+
+    layout: Layout1D = "NCW"
+    op_type = "GlobalMaxPool"
+
+
+class GlobalMaxPool2D(_GlobalPool):
+    """The largest value of each channel. (N, C, H, W) → (N, C, 1, 1)."""
+
+    layout: Layout2D = "NCHW"
+    op_type = "GlobalMaxPool"
+
+
+class GlobalMaxPool3D(_GlobalPool):
+    """The largest value of each channel. (N, C, D, H, W) → (N, C, 1, 1, 1)."""
+
+    layout: Layout3D = "NCDHW"
+    op_type = "GlobalMaxPool"
+
+
+class GlobalAvgPool1D(_GlobalPool):
+    """The mean of each channel. (N, C, W) → (N, C, 1)."""
+
+    layout: Layout1D = "NCW"
+    op_type = "GlobalAveragePool"
+
+
+class GlobalAvgPool2D(_GlobalPool):
+    """The mean of each channel. (N, C, H, W) → (N, C, 1, 1)."""
+
+    layout: Layout2D = "NCHW"
+    op_type = "GlobalAveragePool"
+
+
+class GlobalAvgPool3D(_GlobalPool):
+    """The mean of each channel. (N, C, D, H, W) → (N, C, 1, 1, 1)."""
+
+    layout: Layout3D = "NCDHW"
+    op_type = "GlobalAveragePool"

@@ -1,0 +1,180 @@
+"""Any ONNX operator as a layer."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from workbench.engine import dtypes, nodes, registry
+from workbench.graph.arguments import plain
+from workbench.graph.layer import Layer
+from workbench.graph.lowering import OPSET, Lowering
+from workbench.graph.specs import Mismatch, Spec
+from workbench.wording import listed, suggestion
+
+_MAX_OUTPUTS = 100_000
+
+
+class Op(Layer):
+    """A raw ONNX operator. Keyword arguments are its attributes: `Op("Softmax", axis=1)`.
+
+    Its inputs may be values, arrays, numbers, or None for an optional one left out. `outputs` says
+    how many results to return. `opset` is by default the first from 23 on with these attributes.
+    """
+
+    op_type: str
+    attributes: Mapping[str, Any]
+    opset: int
+    domain: str
+    outputs: int
+
+    input_count = (0, math.inf)
+    needs_shapes = False
+    needs_floats = False
+
+    def __init__(
+        self,
+        op_type: str,
+        attributes: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        opset: int | None = None,
+        domain: str = "",
+        outputs: int | None = None,
+        **keywords: Any,
+    ) -> None:
+        given = {**(attributes or {}), **keywords}
+        given = {k: v if isinstance(v, np.ndarray) else plain(v) for k, v in given.items()}
+        if opset is None:
+            opset = 1 if domain else _first_opset(str(op_type), given)
+        if outputs is None:
+            schema = nodes.schema_of(str(op_type), OPSET, domain)
+            outputs = given.get("num_outputs") or max(schema.min_output if schema else 1, 1)
+        vars(self).update(op_type=op_type, attributes=given, name=name)
+        vars(self).update(opset=plain(opset), domain=domain, outputs=plain(outputs))
+
+    @property
+    def label(self) -> str:
+        return str(self.op_type)
+
+    @property
+    def output_count(self) -> int:
+        sound = isinstance(self.outputs, int) and 0 <= self.outputs <= _MAX_OUTPUTS
+        return self.outputs if sound else 1
+
+    @cached_property
+    def captures(self) -> Sequence[str]:
+        graphs = nodes.subgraphs_of(self.attributes)
+        return [name for graph in graphs for name in nodes.captured_names(graph)]
+
+    @property
+    def _schema(self) -> onnx.defs.OpSchema | None:
+        if self.wrong_argument() or not 0 < self.opset <= nodes.NEWEST_OPSET:
+            return None
+        return nodes.schema_of(self.op_type, self.opset, self.domain)
+
+    def missing_operators(self, functions: Collection[tuple[str, str]]) -> Sequence[str]:
+        if self.wrong_argument() or registry.find(self.op_type, self.domain):
+            return ()
+        return [f"{self.domain}.{self.op_type}".lstrip(".")]
+
+    def constant_type(self, position: int, inputs: Sequence[Spec | None]) -> dtypes.DType | None:
+        if not (schema := self._schema) or not schema.inputs:
+            return None
+        wanted = nodes.formal(schema.inputs, position).type_str
+        alike = (
+            x for i, x in enumerate(inputs) if nodes.formal(schema.inputs, i).type_str == wanted
+        )
+        fixed: dict[str, Any] = {
+            "tensor(float)": np.dtype(np.float32),
+            "tensor(int64)": np.dtype(np.int64),
+        }
+        return next((x.dtype for x in alike if x), fixed.get(wanted))
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        unknown = (Spec(),) * self.output_count
+        if self.domain:
+            return unknown
+        schema = self._checked_schema()
+        names = tuple(f"input{i}" if x.name else "" for i, x in enumerate(inputs))
+        results = tuple(f"output{i}" for i in range(self.output_count))
+        try:
+            proto = nodes.to_proto(self._node(names, results))
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise Mismatch(f"has an attribute of the wrong type: {error}") from None
+        # With a subgraph, inference would also judge the branch that is not taken.
+        if any(nodes.subgraphs_of(self.attributes)) or any(
+            x.name and x.dtype is None for x in inputs
+        ):
+            return unknown
+        if self.op_type == "Constant" and isinstance(self.attributes.get("value"), np.ndarray):
+            return (Spec.of_constant("", self.attributes["value"]),)
+        given = {name: x for name, x in zip(names, inputs, strict=True) if name}
+        try:
+            types = onnx.shape_inference.infer_node_outputs(
+                schema,
+                proto,
+                {name: x.to_proto() for name, x in given.items()},
+                {
+                    name: onnx.numpy_helper.from_array(x.value, name)
+                    for name, x in given.items()
+                    if x.value is not None
+                },
+                opset_imports=[onnx.helper.make_opsetid("", self.opset)],
+            )
+            return tuple(Spec.from_proto("", types.get(name, onnx.TypeProto())) for name in results)
+        except Exception as error:  # onnx raises a different type for nearly every check
+            raise Mismatch(self._refusal(schema, inputs, error)) from None
+
+    def _checked_schema(self) -> onnx.defs.OpSchema:
+        if not nodes.OLDEST_OPSET <= self.opset <= nodes.NEWEST_OPSET:
+            raise Mismatch(
+                f"is of opset {self.opset}, but the engine runs opsets {nodes.OLDEST_OPSET} to "
+                f"{nodes.NEWEST_OPSET}. Convert the model with onnx.version_converter, or upgrade "
+                "the onnx package."
+            )
+        schema = self._schema
+        if schema is None:
+            known = sorted({s.name for s in onnx.defs.get_all_schemas() if not s.domain})
+            advice = suggestion(self.op_type, known)
+            advice = "Use a later opset." if self.op_type in known else advice
+            raise Mismatch(f"is not an ONNX operator in opset {self.opset}. {advice}")
+        for key in self.attributes.keys() - schema.attributes.keys():
+            advice = suggestion(key, schema.attributes)
+            advice = "It is an input." if key in (x.name for x in schema.inputs) else advice
+            raise Mismatch(f'has no attribute "{key}" in opset {self.opset}. {advice}')
+        return schema
+
+    def _refusal(self, schema: onnx.defs.OpSchema, inputs: Sequence[Spec], error: Exception) -> str:
+        given = [f'"{x.name}" ({x.dtype} {x.shape})' for x in inputs if x.name] or ["no inputs"]
+        reason = re.sub(r"\[\w+Error\] *|\(op_type:.*?\): *", "", str(error)).strip().rstrip(".")
+        takes = ", ".join(x.name for x in schema.inputs)
+        return (
+            f"cannot take {listed(given)}: {reason}. "
+            f"Check its attributes, and the shapes and types of its inputs ({takes})."
+        )
+
+    def _node(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> nodes.Node:
+        return nodes.Node(self.op_type, inputs, outputs, self.attributes, self.opset, self.domain)
+
+    def lower(self, g: Lowering, *inputs: Spec) -> Sequence[str]:
+        g.nodes.append(self._node(tuple(x.name for x in inputs), g.outputs))
+        return g.outputs
+
+    def __eq__(self, other: object) -> bool:
+        def essence(op: Op) -> tuple[Any, ...]:
+            return op.opset, op.outputs, nodes.to_proto(op._node((), ()), op.name or "")
+
+        return isinstance(other, Op) and essence(self) == essence(other)
+
+
+def _first_opset(op_type: str, attributes: Collection[str]) -> int:
+    for opset in range(OPSET, nodes.NEWEST_OPSET + 1):
+        schema = nodes.schema_of(op_type, opset)
+        if schema and all(key in schema.attributes for key in attributes):
+            return opset
+    return nodes.NEWEST_OPSET

@@ -1,0 +1,83 @@
+"""What convolution and pooling layers share: layouts, and whether a window fits."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal, TypeAlias
+
+from workbench.engine.windows import positions
+from workbench.graph.layer import Layer
+from workbench.graph.lowering import Lowering
+from workbench.graph.specs import Mismatch, Shape, Size, Spec
+from workbench.nn.checks import per_axis, require_rank
+
+Layout1D: TypeAlias = Literal["NCW", "NWC"]
+Layout2D: TypeAlias = Literal["NCHW", "NHWC"]
+Layout3D: TypeAlias = Literal["NCDHW", "NDHWC"]
+
+_AXES = {"N": "batch", "C": "channels", "D": "depth", "H": "height", "W": "width"}
+
+
+def extent(sizes: Sequence[Size]) -> str:
+    return "×".join(map(str, sizes))
+
+
+class Spatial(Layer):
+    """A layer on (batch, channels, *image), or with its channels last, as its `layout` says."""
+
+    abstract = True
+    window_argument: ClassVar[str]
+
+    @property
+    def _letters(self) -> str:
+        return vars(self)["layout"]
+
+    @property
+    def dimensions(self) -> int:
+        return len(self._letters) - 2
+
+    def each(self, argument: str) -> tuple[int, ...]:
+        return per_axis(getattr(self, argument), self.dimensions, argument)
+
+    def split(self, x: Spec) -> tuple[Size, Shape]:
+        """The channels and the image."""
+        require_rank(x, [_AXES[letter] for letter in self._letters])
+        first = self._letters[1] == "C"
+        return (x.sizes[1], x.sizes[2:]) if first else (x.sizes[-1], x.sizes[1:-1])
+
+    def join(self, x: Spec, channels: Size, image: Sequence[Size]) -> Spec:
+        first = self._letters[1] == "C"
+        return x.shaped([x.sizes[0], channels, *image] if first else [x.sizes[0], *image, channels])
+
+    def channels_first(self, g: Lowering, x: Spec) -> str:
+        if self._letters[1] == "C":
+            return x.name
+        return g.op("Transpose", x, perm=(0, x.rank - 1, *range(1, x.rank - 1)))
+
+    def in_layout(self, g: Lowering, y: str) -> str:
+        if self._letters[1] == "C":
+            return y
+        return g.op("Transpose", y, perm=(0, *range(2, self.dimensions + 2), 1))
+
+    def slid(
+        self, x: Spec, spans: Sequence[int], strides: Sequence[int], ceil: bool = False
+    ) -> list[Size]:
+        """The image after a window of these spans has slid over it."""
+        image, padding = self.split(x)[1], self.each("padding")
+        axes = list(zip(image, spans, strides, padding, strict=True))
+        grid = [
+            positions(size, span, stride, (pad, pad), ceil) if isinstance(size, int) else None
+            for size, span, stride, pad in axes
+        ]
+        tight = [
+            (size, span)
+            for (size, span, _, _), count in zip(axes, grid, strict=True)
+            if isinstance(size, int) and size and count is not None and count < 1
+        ]
+        if tight:
+            least = [max(span - 2 * pad, 1) for _, span, _, pad in axes]
+            enough = max(-((size - span) // 2) for size, span in tight)
+            raise Mismatch(
+                f'needs an input of at least {extent(least)}, but "{x.name}" gives {extent(image)} '
+                f"(shape {x.shape}). Use a smaller {self.window_argument}, set padding={enough}, "
+                "or shrink the image less before it."
+            )
+        return [count if count is None else max(count, 0) for count in grid]

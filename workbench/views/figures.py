@@ -1,0 +1,170 @@
+"""A run, or one tensor, as a matplotlib figure. None of this touches pyplot's global state."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import cm
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from workbench.diagnose import Finding
+from workbench.engine.devices import HostArray
+from workbench.views import colours, pictures
+from workbench.views.rows import (
+    MARKS,
+    Row,
+    abridged,
+    headline,
+    percent,
+    rows_of,
+    specials,
+    value_range,
+)
+from workbench.views.text import printable
+from workbench.worker.records import Record
+from workbench.worker.summary import Summary
+
+_DPI = 100
+_MOST_ROWS, _ROW_HEIGHT, _LINE_HEIGHT, _WIDTH = 60, 46, 17, 960
+_MOST_LABELLED_CELLS = (12, 10)
+_LARGEST_DRAWN = 1e300  # matplotlib overflows on the way to an axis' ticks
+
+
+class Plot(Figure):
+    """Shows itself in a notebook, with or without `%matplotlib inline`."""
+
+    def _repr_png_(self) -> bytes:
+        stream = io.BytesIO()
+        self.savefig(stream, format="png", dpi=_DPI, facecolor="white")
+        return stream.getvalue()
+
+
+def _write(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
+    axes.text(x, y, printable(text), va="center", parse_math=False, **({"size": 9} | style))
+
+
+def _shortened(name: str, most: int) -> str:
+    name = name.replace("\n", " ")
+    return name if len(name) <= most else f"…{name[1 - most :]}"
+
+
+def overview(record: Record, findings: Sequence[Finding]) -> Figure:
+    rows = abridged(rows_of(record, findings), _MOST_ROWS)
+    messages = [str(x) for x in (record.failure, *findings[:3]) if x]
+    lines = [line for message in messages for line in textwrap.wrap(message, 135, max_lines=3)]
+    top = 44 + _LINE_HEIGHT * len(lines)
+    height = top + _ROW_HEIGHT * len(rows) + 8
+    figure = Plot(figsize=(_WIDTH / _DPI, height / _DPI), dpi=_DPI)
+    axes = figure.add_axes((0, 0, 1, 1))
+    _write(axes, 12, 18, headline(record), size=11, weight="bold")
+    for index, line in enumerate(lines):
+        _write(axes, 12, 42 + _LINE_HEIGHT * index, line)
+    for index, row in enumerate(rows):
+        middle = top + _ROW_HEIGHT * (index + 0.5)
+        if isinstance(row, int):
+            _write(axes, 12, middle, f"… {row:,} more", color=colours.GREY)
+        else:
+            _draw_row(axes, row, middle)
+    axes.set(xlim=(0, _WIDTH), ylim=(height, 0))
+    axes.set_axis_off()
+    return figure
+
+
+def _draw_row(axes: Axes, row: Row, y: float) -> None:
+    """In pixels."""
+    summary = row.summary
+    if row.symptom:
+        colour = colours.OF_SYMPTOM[row.symptom]
+        band = Rectangle((0, y - 22), _WIDTH, 44, color=colour, alpha=0.15, lw=0, zorder=0)
+        axes.add_patch(band)
+        box = {"facecolor": colour, "linewidth": 0, "boxstyle": "round,pad=0.4"}
+        _write(axes, 800, y, row.mark, color="white", weight="bold", size=10, bbox=box)
+    _write(axes, 12, y - 8, _shortened(row.name, 32), weight="bold")
+    _write(axes, 12, y + 9, f"{row.label} {summary.shape}"[:44], size=8, color="#555")
+    images = {
+        (290, 498): pictures.thumbnail(row.value, 208, 40),
+        (512, 608): pictures.histogram(row.value, summary, 32, 40),
+    }
+    for (left, right), pixels in images.items():
+        if pixels is not None:
+            extent = (left, right, y + 20, y - 20)
+            axes.imshow(pixels, extent=extent, aspect="auto", interpolation="nearest")
+    _write(axes, 622, y - 8, value_range(summary))
+    _write(axes, 622, y + 9, specials(summary) or f"{percent(summary.zero_fraction)} zeros", size=8)
+
+
+def detail(name: str, value: Any, summary: Summary) -> Figure:
+    figure = Plot(figsize=(9.6, 4.4), dpi=_DPI, layout="constrained")
+    facts = [f"{summary.dtype} {summary.shape}", MARKS.get(summary.symptom or "", "")]
+    if summary.size:
+        facts[1:] = [f"{percent(summary.zero_fraction)} zeros", specials(summary)]
+    title = f"{_shortened(name, 50)}:  {',  '.join(filter(None, facts))}"
+    figure.suptitle(printable(title), x=0.01, ha="left", size=11, weight="bold", parse_math=False)
+    array = pictures.numbers(value)
+    if array is None:
+        axes = figure.add_subplot()
+        axes.set_axis_off()
+        _write(
+            axes, 0.5, 0.5, str(value)[:400] if summary.size else "No values", ha="center", size=14
+        )
+        return figure
+    left, right = figure.subplots(1, 2, width_ratios=(2.1, 1))
+    _draw_values(figure, left, array, summary)
+    _draw_histogram(right, array, summary)
+    return figure
+
+
+def _draw_values(figure: Figure, axes: Axes, array: HostArray, summary: Summary) -> None:
+    picture, peak = pictures.mosaic(array, 540, 360, 40), pictures.peak_of(array)
+    axes.imshow(pictures.pixels_of(picture, peak), aspect="auto", interpolation="nearest")
+    axes.set(xticks=[], yticks=[], frame_on=False)
+    rows, columns = pictures.as_planes(array).shape[1:]
+    caption = f"{rows:,} × {columns:,}"
+    if picture.total > 1:
+        some = f"{picture.shown} of " if picture.shown < picture.total else ""
+        caption = f"{some}{picture.total:,} planes of {caption}"
+    elif rows <= _MOST_LABELLED_CELLS[0] and columns <= _MOST_LABELLED_CELLS[1]:
+        for (y, x), number in np.ndenumerate(picture.cells.data):
+            light = number != 0 and abs(number) < 0.7 * peak
+            _write(axes, x, y, f"{number + 0:.3g}", ha="center", size=8, c="k" if light else "w")
+    axes.set_xlabel(caption, size=9)
+    if summary.zero_fraction == 1 or summary.nan_count == summary.size:
+        mark = MARKS[summary.symptom or ""]
+        style = {"color": "white", "size": 30, "weight": "bold", "ha": "center"}
+        box = {"facecolor": colours.OF_SYMPTOM[summary.symptom or ""], "linewidth": 0}
+        _write(axes, 0.5, 0.5, mark, transform=axes.transAxes, bbox=box, **style)
+    elif peak < _LARGEST_DRAWN:
+        ramp = LinearSegmentedColormap.from_list("signed", colours.RAMP)
+        scale = cm.ScalarMappable(Normalize(-peak, peak), ramp)
+        figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).ax.tick_params(labelsize=8)
+
+
+def _draw_histogram(axes: Axes, array: HostArray, summary: Summary) -> None:
+    shares, edges = pictures.binned(array, summary, 50, 1_000_000)
+    edges = np.clip(edges, -_LARGEST_DRAWN, _LARGEST_DRAWN)
+    axes.stairs(100 * shares, edges, fill=True, color=colours.ACCENT)
+    special = {
+        "zero": (summary.zero_fraction, colours.ZERO, "o"),
+        "NaN": (summary.nan_count / array.size, colours.NAN, "X"),
+        "Inf": (summary.inf_count / array.size, colours.INF, "^"),
+    }
+    for label, (share, colour, marker) in special.items():
+        if share:
+            axes.plot([], [], marker, color=colour, label=f"{label}: {percent(share)}")
+    if summary.zero_fraction:
+        axes.axvline(0, color=colours.ZERO, linewidth=2)
+    if any(share for share, _, _ in special.values()):
+        axes.legend(fontsize=9)
+    if summary.mean == summary.mean:
+        axes.set_xlabel(
+            f"{value_range(summary)},  mean {summary.mean:.3g},  std {summary.std:.3g}", size=8
+        )
+    axes.set_ylabel("% of values", size=9)
+    axes.set_ylim(bottom=0)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,152 @@
+"""Small pictures of a tensor of any rank: its planes side by side, and its histogram."""
+
+import base64
+import io
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.views import colours
+from workbench.worker.summary import Summary, as_tensor
+
+_SAMPLE = 20_000  # values that decide a colour scale or a small histogram
+
+
+def numbers(value: Any) -> HostArray | None:
+    """Real numbers that NumPy computes on, or None if there is nothing to draw."""
+    array = as_tensor(value)
+    if not array.size or array.dtype == dtypes.STRING:
+        return None
+    if array.dtype.kind == "c":
+        return np.abs(array)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+
+
+def ordinary_sample(array: HostArray, count: int = _SAMPLE) -> HostArray:
+    """Some of the values that are finite and not zero."""
+    flat = array.reshape(-1)
+    if flat.size > count:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=count)]
+    return flat[np.isfinite(flat) & (flat != 0)].astype(np.float64)
+
+
+def peak_of(array: HostArray) -> float:
+    """The top of the colour scale. A few outliers must not wash out the rest."""
+    sizes = np.abs(ordinary_sample(array))
+    return float(np.quantile(sizes, 0.995, method="higher")) if sizes.size else 1.0
+
+
+def shrunk(planes: HostArray, rows: int, columns: int) -> HostArray:
+    """At most this many cells in each plane. A cell shows the largest value that it covers, so a
+    single NaN stays visible, and a zero cell means that all under it are zero."""
+    low = high = planes
+    for axis, most in ((-2, rows), (-1, columns)):
+        if planes.shape[axis] > most:
+            starts = np.arange(most) * planes.shape[axis] // most
+            low, high = (
+                np.minimum.reduceat(low, starts, axis),
+                np.maximum.reduceat(high, starts, axis),
+            )
+    return planes if low is planes else np.where(-low > high, low, high)
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """Planes laid out in a grid. The gaps between them are masked."""
+
+    cells: Any
+    shown: int
+    total: int
+
+
+def as_planes(array: HostArray) -> HostArray:
+    """(planes, rows, columns): the last two axes that are longer than 1 make a plane."""
+    sizes = [size for size in array.shape if size > 1] if array.ndim > 2 else array.shape
+    return array.reshape(-1, *(1, 1, *sizes)[-2:])
+
+
+def mosaic(array: HostArray, width: int, height: int, smallest: int) -> Mosaic:
+    """As many planes as fit, each at least `smallest` high. Those with NaN or Inf come first."""
+    planes = as_planes(array)
+    total, rows, columns = planes.shape
+    aspect = min(max(columns / rows, 0.5), 4)
+    down, across = 1, 1
+    for down in range(1, max(height // smallest, 1) + 1):
+        across = min(max(int(width / (height / down * aspect)), 1), -(-total // down))
+        if down * across >= total:
+            break
+    chosen = np.arange(total)
+    if down * across < total:
+        sound = np.isfinite(planes).all(axis=(1, 2))
+        chosen = np.sort(np.argsort(sound, kind="stable")[: down * across])
+    tiles = shrunk(planes[chosen], height // down, width // across)
+    # Whole pixels for each cell, so that all cells have one size and the gaps stay thin.
+    tall, wide = max((height // down - 2) // rows, 1), max((width // across - 2) // columns, 1)
+    if total > 1:
+        tiles = tiles.repeat(tall, 1).repeat(wide, 2)
+    (_, tile_rows, tile_columns), gap = tiles.shape, 2
+    cells = np.ma.masked_all((down * (tile_rows + gap), across * (tile_columns + gap)), tiles.dtype)
+    for index, tile in enumerate(tiles):
+        top, left = index // across * (tile_rows + gap), index % across * (tile_columns + gap)
+        cells[top : top + tile_rows, left : left + tile_columns] = tile
+    return Mosaic(cells[:-gap, :-gap], len(chosen), total)
+
+
+def pixels_of(picture: Mosaic, peak: float) -> HostArray:
+    pixels = colours.painted(picture.cells.data, peak)
+    pixels[np.ma.getmaskarray(picture.cells)] = 0
+    return pixels
+
+
+def thumbnail(value: Any, width: int, height: int) -> HostArray | None:
+    """RGBA pixels, to be stretched to width × height."""
+    array = None if value is None else numbers(value)
+    if array is None:
+        return None
+    return pixels_of(mosaic(array, width, height, height), peak_of(array))
+
+
+@np.errstate(all="ignore")
+def binned(array: HostArray, summary: Summary, bins: int, sample: int) -> tuple[Any, Any]:
+    """The share of all values in each bin, and the bins' edges. Zeros are left out."""
+    values = ordinary_sample(array, sample)
+    unit = max(abs(summary.min), abs(summary.max), 1e-300) if values.size else 1.0
+    low, high = (summary.min / unit, summary.max / unit) if values.size else (0, 0)
+    margin = 0.5 if high - low < 1e-12 else 0
+    counts, edges = np.histogram(values / unit, bins, (low - margin, high + margin))
+    return counts / min(array.size, sample), np.nan_to_num(edges * unit)
+
+
+def histogram(value: Any, summary: Summary, bins: int, height: int) -> HostArray | None:
+    """RGBA pixels, a column for each bin. Zeros, NaN and Inf are bars of their own colour."""
+    array = None if value is None else numbers(value)
+    if array is None:
+        return None
+    shares, edges = binned(array, summary, bins, _SAMPLE)
+    pixels = np.zeros((height, bins, 4), np.uint8)
+
+    def bar(column: int, share: float, colour: str) -> None:
+        if share > 0:
+            pixels[-max(math.ceil(share * height), 1) :, column] = colours.rgba(colour)
+
+    for column, share in enumerate(shares):
+        bar(column, share / shares.max() if share else 0, colours.ACCENT)
+    bar(int(np.searchsorted(edges[1:-1], 0, "right")), summary.zero_fraction, colours.ZERO)
+    bar(-2, summary.inf_count / array.size, colours.INF)
+    bar(-1, summary.nan_count / array.size, colours.NAN)
+    return pixels
+
+
+def png(pixels: HostArray) -> bytes:
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, "png", compress_level=3)
+    return stream.getvalue()
+
+
+def data_url(pixels: HostArray) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png(pixels)).decode()}"

@@ -1,0 +1,97 @@
+"""What every overview of a run shows: a headline, and a row for each input and layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.diagnose import Finding
+from workbench.wording import counted
+from workbench.worker.records import Record
+from workbench.worker.summary import Summary
+
+MARKS = {"zero": "ALL ZERO", "nan": "NaN", "inf": "Inf", "empty": "EMPTY"}
+ENDINGS = {
+    "ok": "Finished",
+    "stopped": "Stopped",
+    "error": "Failed",
+    "crashed": "Crashed",
+    "timeout": "Timed out",
+    "out_of_memory": "Out of memory",
+    "cancelled": "Cancelled",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    label: str
+    summary: Summary
+    value: Any  # None if it was too large to keep
+    symptom: str | None  # only where a finding is about it: a mask of zeros is no symptom
+    is_first: bool
+
+    @property
+    def mark(self) -> str:
+        return f"{MARKS[self.symptom]}{' ← first' if self.is_first else ''}" if self.symptom else ""
+
+
+def rows_of(record: Record, findings: Sequence[Finding]) -> list[Row]:
+    flagged = {name for f in findings for name in (f.cause, f.layer, *f.affected)}
+    first = {finding.layer for finding in findings}
+
+    def row(name: str, label: str, source: str, value: Any) -> Row:
+        summary = record.summary(source)
+        return Row(
+            name, label, summary, value, summary.symptom if name in flagged else None, name in first
+        )
+
+    kept = record.tensors.kept
+    return [row(name, "Input", name, value) for name, value in record.snapshot.inputs.items()] + [
+        row(node.name, node.layer.label, node.activation, kept.get(("value", node.activation)))
+        for node in record.finished
+    ]
+
+
+def abridged(rows: list[Row], most: int) -> list[Row | int]:
+    """The start, the end, and the rows around each first symptom. A number stands for a gap."""
+    firsts = [index for index, row in enumerate(rows) if row.is_first]
+    ranks = sorted(
+        range(len(rows)),
+        key=lambda i: min(i, len(rows) - i, *(3 * abs(i - first) for first in firsts[:10])),
+    )
+    shown: list[Row | int] = []
+    previous = -1
+    for index in sorted(ranks[:most]):
+        shown += [index - previous - 1, rows[index]] if index > previous + 1 else [rows[index]]
+        previous = index
+    return shown
+
+
+def headline(record: Record) -> str:
+    done, total = len(record.finished), len(record.snapshot.graph.nodes)
+    layers = counted(total, "layer") if done == total else f"{done:,} of {counted(total, 'layer')}"
+    where = record.settings.device.upper()
+    return f"{ENDINGS[record.status]}: {layers} on the {where} in {duration(record.seconds)}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+
+
+def percent(fraction: float) -> str:
+    """Never rounds to 0% or to 100%, which mean more here."""
+    if 0 < fraction < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
+
+
+def value_range(summary: Summary) -> str:
+    if summary.min != summary.min:
+        return "–"
+    low, high = summary.min + 0.0, summary.max + 0.0  # without a negative zero
+    return f"{low:.3g}" if low == high else f"{low:.3g} … {high:.3g}"
+
+
+def specials(summary: Summary) -> str:
+    counts = {"NaN": summary.nan_count, "Inf": summary.inf_count}
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)

@@ -1,0 +1,104 @@
+"""A run as an HTML table, with a row for each layer."""
+
+from collections.abc import Sequence
+
+from workbench.diagnose import Finding
+from workbench.engine.devices import HostArray
+from workbench.views import colours, markup, pictures
+from workbench.views.rows import (
+    ENDINGS,
+    Row,
+    abridged,
+    headline,
+    percent,
+    rows_of,
+    specials,
+    value_range,
+)
+from workbench.views.text import last_lines
+from workbench.worker.records import Record
+
+_MOST_ROWS, _MOST_FINDINGS = 150, 10
+_PICTURE_WIDTH, _HISTOGRAM_WIDTH, _HEIGHT = 208, 96, 40
+_TITLES = ["Layer", "Shape", "Values", "Histogram", "Range", "Zeros", ""]
+
+
+def as_html(record: Record, findings: Sequence[Finding]) -> str:
+    rows = [
+        markup.gap_row(row) if isinstance(row, int) else _layer_row(row)
+        for row in abridged(rows_of(record, findings), _MOST_ROWS)
+    ]
+    failure = record.failure
+    if failure and failure.layer is not None:
+        name = markup.named(failure.layer, record.snapshot.nodes[failure.layer].layer.label)
+        mark = markup.badge(failure.signal or ENDINGS[record.status].upper(), colours.ERROR)
+        rows.append(markup.row(name, "", "", "", "", "", mark, style=_lit(colours.ERROR)))
+    return markup.frame(
+        markup.heading(headline(record), is_wrong=failure is not None),
+        markup.failure_callout(failure) if failure else "",
+        *(markup.callout(f.severity, f.message) for f in findings[:_MOST_FINDINGS]),
+        markup.table(_TITLES, rows),
+        _legend(),
+        *(markup.callout("note", note) for note in record.notes),
+        markup.listing("stdout", last_lines(record.stdout)),
+        "" if failure else markup.listing("stderr", last_lines(record.stderr)),
+    )
+
+
+def _lit(colour: str) -> str:
+    return f"background-color:{colour}30;border-left:8px solid {colour}"
+
+
+def _layer_row(row: Row) -> str:
+    summary = row.summary
+    picture = _image(pictures.thumbnail(row.value, _PICTURE_WIDTH, _HEIGHT), _PICTURE_WIDTH)
+    absent = "no values" if not summary.size else "not kept" if row.value is None else "text"
+    colour = colours.OF_SYMPTOM.get(row.symptom or "", "")
+    return markup.row(
+        markup.named(row.name, row.label),
+        markup.escaped(summary.shape),
+        picture or f'<span style="{markup.MUTED}">{absent}</span>',
+        _image(pictures.histogram(row.value, summary, 32, _HEIGHT), _HISTOGRAM_WIDTH),
+        f"{value_range(summary)}<div><b>{specials(summary)}</b></div>",
+        _meter(summary.zero_fraction) if summary.size else "",
+        markup.badge(row.mark, colour) if colour else "",
+        style=_lit(colours.GREY if row.symptom == "zero" else colour) if colour else "",
+    )
+
+
+def _image(pixels: HostArray | None, width: int) -> str:
+    if pixels is None:
+        return ""
+    # Enlarged here, since an untrusted notebook loses the style that keeps pixels sharp.
+    pixels = pixels.repeat(max(_HEIGHT // len(pixels), 1), 0)
+    pixels = pixels.repeat(max(width // pixels.shape[1], 1), 1)
+    return (
+        f'<img src="{pictures.data_url(pixels)}" alt="" style="display:block;margin:0;'
+        f"width:{width}px;height:{_HEIGHT}px;max-width:none;image-rendering:pixelated;"
+        f'background-color:{colours.GREY}30">'
+    )
+
+
+def _meter(fraction: float) -> str:
+    return (
+        f'{markup.escaped(percent(fraction))}<div style="width:56px;height:6px;'
+        f'background-color:{colours.GREY}70"><div style="width:{fraction:.0%};height:6px;'
+        f'background-color:{colours.ZERO}"></div></div>'
+    )
+
+
+def _legend() -> str:
+    keys = {
+        "negative": colours.RAMP[0],
+        "near zero": colours.RAMP[2],
+        "positive": colours.RAMP[-1],
+        "exactly zero": colours.ZERO,
+        "NaN": colours.NAN,
+        "Inf": colours.INF,
+    }
+    swatch = f"display:inline-block;width:10px;height:10px;border:1px solid {colours.GREY}"
+    entries = (
+        f'<span style="{swatch};margin:0 4px 0 10px;background-color:{colour}"></span>{name}'
+        for name, colour in keys.items()
+    )
+    return f'<div style="font-size:11px">{"".join(entries)}</div>'

@@ -1,0 +1,67 @@
+"""A run as plain text, for terminals and for `repr`."""
+
+import itertools
+import re
+import textwrap
+from collections.abc import Sequence
+
+from workbench.diagnose import Finding
+from workbench.views.rows import Row, abridged, headline, percent, rows_of, specials, value_range
+from workbench.worker.records import Record
+from workbench.worker.supervision import Failure
+
+_MOST_ROWS = 80
+_MOST_STDERR_LINES = 20
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that a layer's name cannot steer a terminal."""
+    unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*cells, fillvalue="")]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def last_lines(text: str, count: int = _MOST_STDERR_LINES) -> str:
+    lines = [line[:500] for line in text.strip("\n").splitlines()]
+    return "\n".join(["…", *lines[-count:]] if len(lines) > count else lines)
+
+
+def failure_text(failure: Failure, with_stderr: bool = True) -> str:
+    parts = [failure.message, failure.traceback.rstrip()]
+    if with_stderr and failure.stderr.strip():
+        parts.append("stderr:\n" + textwrap.indent(last_lines(failure.stderr), "  "))
+    return printable("\n".join(filter(None, parts)))
+
+
+def _cells(row: Row | int) -> list[str]:
+    if isinstance(row, int):
+        return [f"… {row:,} more"]
+    summary = row.summary
+    values = ", ".join(filter(None, [value_range(summary), specials(summary)])).removeprefix("–, ")
+    return [
+        row.name,
+        row.label,
+        str(summary.shape),
+        values,
+        percent(summary.zero_fraction),
+        row.mark,
+    ]
+
+
+def as_text(record: Record, findings: Sequence[Finding]) -> str:
+    rows = abridged(rows_of(record, findings), _MOST_ROWS)
+    remarks = [f"{f.severity}: {f.message}" for f in findings] + [
+        f"note: {n}" for n in record.notes
+    ]
+    parts = [
+        headline(record),
+        columns([["layer", "type", "shape", "values", "zeros"], *map(_cells, rows)]),
+        failure_text(record.failure) if record.failure else "",
+        printable("\n".join(remarks)),
+    ]
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,35 @@
+"""How names, counts and sizes are written in messages."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+def quoted(names: Iterable[object], most: int = 8) -> str:
+    """`"a", "b" and "c"`, cut short after `most` names."""
+    return listed([f'"{name}"' for name in names], most)
+
+
+def listed(words: Sequence[str], most: int = 8, last: str = "and") -> str:
+    if len(words) > most:
+        words = [*words[:most], f"{len(words) - most:,} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def byte_size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"
+
+
+def suggestion(wrong: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = list(known)
+    if close := difflib.get_close_matches(str(wrong), names, n=1):
+        return f'Did you mean "{close[0]}"?'
+    return f"Choose from {quoted(names)}." if names else "There are none."

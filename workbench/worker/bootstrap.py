@@ -1,0 +1,47 @@
+"""What every child starts with: `python bootstrap.py PROGRAM REQUESTS REPLIES STACK`.
+
+It opens the three pipes, arranges that a death leaves a Python stack on the last one, and calls
+`main(requests, replies)` in the file PROGRAM. It needs only Python 3.8's own library.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import os
+import runpy
+import signal
+import sys
+from typing import Any
+
+
+def _leave_stack_before(module: Any, name: str, is_fatal: Any, stack_pipe: int) -> None:
+    """`os._exit` and SIGKILL run no handler, so the stack is written on the way in."""
+    original, owner = getattr(module, name), os.getpid()
+
+    @functools.wraps(original)
+    def announced(*arguments: Any) -> Any:
+        if os.getpid() == owner and is_fatal(*arguments):
+            faulthandler.dump_traceback(stack_pipe)
+        return original(*arguments)
+
+    announced.__module__ = module.__name__
+    setattr(module, name, announced)
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(here)]
+    system = runpy.run_path(os.path.join(here, "system.py"))
+    requests, replies, stack = map(system["adopt_pipe"], sys.argv[2:5])
+    system["prepare_child"](stack)
+    _leave_stack_before(os, "_exit", lambda *_: True, stack)
+    _leave_stack_before(os, "kill", lambda pid, number: number == 9 and pid == os.getpid(), stack)
+    _leave_stack_before(signal, "raise_signal", lambda number: number == 9, stack)
+    program = runpy.run_path(os.path.join(here, sys.argv[1]))
+    with open(requests, "rb") as incoming, open(replies, "wb") as outgoing:
+        program["main"](incoming, outgoing)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""What the kernel asks of a worker."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.backends.engine import Step
+from workbench.graph.parameters import Frozen
+from workbench.worker.budget import Key
+from workbench.worker.records import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    steps: Sequence[Step]
+    inputs: Mapping[str, Any]
+    tokens: Mapping[str, int]  # each parameter's identity, so that it crosses only once
+    new_parameters: Mapping[int, Frozen]
+    watched: Sequence[str]  # the inputs and parameters that get gradients
+    objectives: Sequence[str]  # the values whose sum is differentiated
+    outputs: frozenset[str]
+    only: Key | None  # the one tensor to send, whatever its size
+    # The kernel's surroundings now, which may have changed since the worker started.
+    folder: str
+    import_path: Sequence[str]
+    environment: Mapping[str, str]
+    recording_budget: int
+    memory_limit: int

@@ -1,0 +1,68 @@
+"""Keeps workers warm between runs, with a spare to step in after a crash."""
+
+import os
+import threading
+from dataclasses import dataclass, field
+
+from workbench.graph.parameters import Frozen
+from workbench.worker import system
+from workbench.worker.process import Child
+from workbench.worker.records import Settings
+
+_WARM = 2  # for the settings last used
+_MOST_IDLE = 4
+# Variables that libraries read once, on starting: after a change, a new worker is needed.
+_READ_AT_START = ("CUDA", "CUPY", "OMP_", "OPENBLAS", "MKL_", "NPY_", "PYTHON", "LD_", "DYLD_")
+
+
+@dataclass(eq=False)
+class Worker:
+    kind: tuple[object, ...]
+    child: Child
+    held: dict[int, Frozen] = field(default_factory=dict)  # the parameters it has, by their `id`
+
+
+_idle: list[Worker] = []  # the next to be used comes last
+_lock = threading.Lock()
+
+
+def _kind(settings: Settings) -> tuple[object, ...]:
+    inherited = [(name, os.environ[name]) for name in os.environ if name.startswith(_READ_AT_START)]
+    return settings.device, settings.python, *inherited, *settings.env.items()
+
+
+def start(settings: Settings) -> Worker:
+    return Worker(_kind(settings), Child("network_program.py", settings.python, settings.env))
+
+
+def borrow(settings: Settings) -> Worker | None:
+    kind = _kind(settings)
+    with _lock:
+        worker = next((worker for worker in reversed(_idle) if worker.kind == kind), None)
+        if worker:
+            _idle.remove(worker)
+        return worker
+
+
+def give_back(worker: Worker | None, settings: Settings) -> None:
+    """Takes back a worker that is still sound, and tops up the spares."""
+    kind = _kind(settings)
+    with _lock:
+        warm = [other for other in _idle if other.kind == kind] + ([worker] if worker else [])
+        if len(warm) < _WARM:
+            _idle.append(start(settings))
+        if worker:
+            _idle.append(worker)
+        surplus = _idle[:-_MOST_IDLE]
+        del _idle[:-_MOST_IDLE]
+    for extra in surplus:
+        extra.child.close()
+
+
+def _start_afresh() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _idle.clear()
+
+
+system.after_fork(_start_afresh)

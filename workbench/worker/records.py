@@ -1,0 +1,57 @@
+"""A run as plain data. Findings, plots and reports are functions of it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench import memory
+from workbench.engine.dtypes import DType
+from workbench.graph.parameters import Draw, thaw
+from workbench.graph.structure import LayerNode
+from workbench.worker.budget import Key, Tensors
+from workbench.worker.snapshot import Snapshot
+from workbench.worker.summary import Summary, summarize
+from workbench.worker.supervision import Failure, Status
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cpu"
+    python: str | os.PathLike[str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout: float | None = None
+    training: bool = False
+    seed: int = 0
+    precision: DType | None = None
+    until: str | None = None  # the last layer to run
+    until_symptom: str | None = None
+    backward: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    snapshot: Snapshot
+    settings: Settings
+    status: Status
+    failure: Failure | None
+    finished: Sequence[LayerNode]  # in the order they ran
+    summaries: Mapping[Key, Summary]
+    tensors: Tensors
+    seconds: float
+    stdout: str
+    stderr: str
+    notes: Sequence[str]
+    _given: dict[str, Summary] = field(default_factory=dict)
+
+    def summary(self, name: str) -> Summary:
+        """Of a value that was computed, an input or a parameter."""
+        if ("value", name) in self.summaries:
+            return self.summaries["value", name]
+        if name not in self._given:
+            value: Any = self.snapshot.inputs.get(name, self.snapshot.parameters.get(name))
+            too_large = isinstance(value, Draw) and value.nbytes > memory.tensor_limit()
+            self._given[name] = (
+                Summary(value.shape, value.dtype) if too_large else summarize(thaw(value))
+            )
+        return self._given[name]

@@ -1,0 +1,117 @@
+"""The program of a child that runs one script. It needs only Python 3.8's own library."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import importlib
+import io
+import json
+import linecache
+import os
+import pickle
+import sys
+import traceback
+import types
+from typing import Any
+
+_NOTE = "__workbench_line__"
+_PLAIN_BLOCKS = (ast.If, ast.With, ast.Try, ast.ExceptHandler)
+
+
+def main(requests: Any, replies: Any) -> None:
+    owner = os.getpid()
+
+    def send(event: str, **fields: Any) -> None:
+        if os.getpid() == owner:
+            replies.write(json.dumps({"event": event, **fields}).encode() + b"\n")
+            replies.flush()
+
+    request = pickle.load(requests)
+    send("accepted")
+    file, source = request["file"], request["source"]
+    module = types.ModuleType("__main__")
+    launcher, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841 (kept alive)
+    sys.argv = [file, *request["arguments"]]
+    sys.path[:0] = request["import_path"]
+    if request["is_file"]:
+        module.__file__ = file
+    else:
+        linecache.cache[file] = (len(source), None, source.splitlines(True), file)
+    if not _receive_variables(request, vars(module), send):
+        return
+    setattr(builtins, _NOTE, lambda line: send("line", line=line))
+    try:
+        for code in _compiled(source, file, request["shows_result"]):
+            exec(code, vars(module))
+        send("line", line=None)
+    except SystemExit:
+        send("exiting", line=_last_line(file))
+        raise
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != file:
+            frames = frames.tb_next
+        send(
+            "raised",
+            line=_last_line(file) or getattr(error, "lineno", None),
+            out_of_memory=isinstance(error, MemoryError),
+            message=f"{type(error).__name__}: {error}".rstrip(": ")[:10_000],
+            traceback="".join(traceback.format_exception(type(error), error, frames))[-100_000:],
+        )
+        sys.exit(1)
+
+
+def _last_line(file: str) -> int | None:
+    frames = [frame for frame in traceback.extract_tb(sys.exc_info()[2]) if frame.filename == file]
+    return frames[-1].lineno if frames else None
+
+
+def _receive_variables(request: dict[str, Any], namespace: dict[str, Any], send: Any) -> bool:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if name == "_make_function" and tuple(sys.version_info[:2]) != request["version"]:
+                raise ValueError("functions and classes cannot move between Python versions")
+            return super().find_class(module, name)
+
+    unpickler = Unpickler(io.BytesIO(request.pop("variables")))
+    for name in request["names"]:
+        send("loading", name=name)
+        try:
+            namespace[name] = unpickler.load()
+        except Exception as error:
+            send("unloadable", reason=f"{type(error).__name__}: {error}")
+            return False
+    for name in request["submodules"]:
+        with contextlib.suppress(ImportError):  # the script then fails on the line that needs it
+            importlib.import_module(name)
+    send("loading", name=None)
+    return True
+
+
+def _compiled(source: str, file: str, shows_result: bool) -> list[types.CodeType]:
+    tree = ast.parse(source, file)
+    _announce_statements(tree)
+    parts: list[tuple[Any, str]] = [(tree, "exec")]
+    if shows_result and tree.body and isinstance(tree.body[-1], ast.Expr):
+        parts.append((ast.Interactive([tree.body.pop()]), "single"))
+    return [compile(part, file, mode, dont_inherit=True) for part, mode in parts]
+
+
+def _announce_statements(block: ast.AST) -> None:
+    """Has statements outside loops and functions send their line: SIGKILL leaves no stack."""
+    for handler in getattr(block, "handlers", ()):
+        _announce_statements(handler)
+    for part in ("body", "orelse", "finalbody"):
+        announced = []
+        for statement in getattr(block, part, ()):
+            is_docstring = isinstance(getattr(statement, "value", None), ast.Constant)
+            if not is_docstring and getattr(statement, "module", None) != "__future__":
+                note = ast.parse(f"{_NOTE}({statement.lineno})").body[0]
+                announced.append(ast.increment_lineno(note, statement.lineno - 1))
+            if isinstance(statement, _PLAIN_BLOCKS):
+                _announce_statements(statement)
+            announced.append(statement)
+        if announced:
+            setattr(block, part, announced)
