@@ -9,6 +9,7 @@ lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab
 	$(BIN)/workbench lab notebooks/start.ipynb -- --ServerApp.root_dir=. $(ARGS)
 
 test: $(VENV)/.test  ## ARGS go to pytest.
+	sh tests/support/get_browser.sh $(VENV)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.test

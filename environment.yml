@@ -10,11 +10,10 @@ dependencies:
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numpy>=2
-  - onnx>=1.23
   - pillow>=10
   - psutil>=6
   - safetensors>=0.6
   - scipy>=1.13
   - pip
   - pip:
-      - --editable .
+      - --editable .  # also brings onnx, of which conda-forge may lack a recent enough build

@@ -45,7 +45,8 @@ class Plot(Figure):
 
 
 def _write(axes: Axes, x: float, y: float, text: str, **style: Any) -> None:
-    axes.text(x, y, printable(text), va="center", parse_math=False, **({"size": 9} | style))
+    style.setdefault("size", 9)
+    axes.text(x, y, printable(text), va="center", parse_math=False, **style)
 
 
 def _shortened(name: str, most: int) -> str:

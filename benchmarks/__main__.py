@@ -1,0 +1,5 @@
+import importlib
+import sys
+
+for name in sys.argv[1:] or ["resnet"]:
+    importlib.import_module(f"benchmarks.{name}").main()

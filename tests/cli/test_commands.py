@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench import nn
+from workbench.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = wb.Input("x", (None, 3))
+    wb.save(wb.Sequential(x, nn.Dense(2, name="fc"), init=nn.init.One()), "a.net.json")
+    wb.save(wb.Sequential(x, nn.Lambda(lambda x: os.abort(), name="bomb")), "bomb.net.json")
+    np.save("my data.npy", [[1, 2, 3]])
+    np.savez("named.npz", x=[[1, 2, 3]])
+
+
+def test_run_shows_layers_and_findings_and_writes_a_plot(capsys):
+    assert main(["run", "a.net.json", "--input", "zeros", "--plot", "out.png"]) == 0
+    shown = capsys.readouterr().out
+    assert "ALL ZERO ← first" in shown
+    assert 'input "x" is all zero' in shown
+    assert os.path.getsize("out.png") > 1000
+    assert main(["run", "a.net.json", "--input", "zeros", "--strict"]) == 1
+
+
+@pytest.mark.parametrize("data", ["my data.npy", "x=my data.npy", "named.npz"])
+def test_run_reads_input_files(capsys, data):
+    assert main(["run", "a.net.json", "-i", data, "--json"]) == 0
+    (layer,) = json.loads(capsys.readouterr().out)["layers"]
+    assert (layer["name"], layer["shape"], layer["max"]) == ("fc", [1, 2], 6)
+
+
+def test_run_exits_with_1_on_a_crash(capsys):
+    assert main(["run", "bomb.net.json", "--trust", "--json"]) == 1
+    failure = json.loads(capsys.readouterr().out)["failure"]
+    assert (failure["layer"], failure["signal"]) == ("bomb", "SIGABRT")
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["run", "absent.onnx"], "absent.onnx"),
+        (["run", "bomb.net.json"], "--trust"),
+        (["run", "a.net.json", "-i", "absent.npy"], "absent.npy"),
+        (["isolate", "absent.py"], "absent.py"),
+    ],
+)
+def test_unreadable_input_exits_with_2(capsys, words, named):
+    assert main(words) == 2
+    assert named in capsys.readouterr().err
+
+
+def test_isolate_reports_a_crash_in_another_interpreter(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    (tmp_path / "crash.py").write_text("import os, sys\nprint(sys.prefix, sys.argv[1])\nos.abort()")
+    command = ["isolate", "crash.py", "--python", "bare/bin/python", "--", "--flag"]
+    result = subprocess.run(
+        [sys.executable, "-m", "workbench", *command], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (1, f"{tmp_path / 'bare'} --flag\n")
+    assert "Line 3 of the script crashed with SIGABRT" in result.stderr

@@ -1,0 +1,19 @@
+import hypothesis
+import pytest
+
+from tests.support import models
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def resnet_file(tmp_path_factory):
+    return models.export_resnet18(tmp_path_factory.mktemp("resnet") / "resnet18.onnx")

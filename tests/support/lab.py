@@ -1,0 +1,130 @@
+"""A real JupyterLab, on a free local port and with settings of its own, in a real browser."""
+
+import contextlib
+import itertools
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import psutil
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.processes import wait_until
+
+_SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none", "kernelShutdown": True},
+}
+_QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+expect.set_options(timeout=60_000)
+
+
+class Lab:
+    def __init__(self, folder, browser, server):
+        self.folder, self._browser, self._server = folder, browser, server
+        self._numbers = itertools.count()
+        self.page, self.errors = None, []
+
+    def visit(self, size=(1280, 800), dark=False):
+        """A new tab with an empty workspace and the file browser closed."""
+        if self.page:
+            self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+            self.page.close()
+        self.page = self._browser.new_page(viewport={"width": size[0], "height": size[1]})
+        url, token = self._server["url"], self._server["token"]
+        self.page.goto(f"{url}lab/workspaces/w{next(self._numbers)}?token={token}")
+        self.wait_until_ready()
+        theme = "JupyterLab Dark" if dark else "JupyterLab Light"
+        if self.page.evaluate("document.body.dataset.jpThemeName") != theme:
+            self.command("apputils:change-theme", theme=theme)
+            self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]')
+            self.wait_until_ready()
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.errors = []
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.page.on("console", lambda m: m.type == "error" and self.errors.append(m.text))
+        self.page.on("dialog", lambda dialog: self.errors.append(f"alert: {dialog.message}"))
+        return self.page
+
+    def wait_until_ready(self):
+        self.page.wait_for_function("window.jupyterapp", timeout=90_000)
+        self.page.evaluate("jupyterapp.restored.then(() => true)")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def command(self, name, **arguments):
+        script = "([name, args]) => jupyterapp.commands.execute(name, args).then(() => true)"
+        self.page.evaluate(script, [name, arguments])
+
+    def notebook(self, *cells, **options):
+        """Opens a new notebook of these cells, and runs them all."""
+        name = f"notebook{next(self._numbers)}.ipynb"
+        book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(book, self.folder / name)
+        self.visit(**options)
+        self.run_all(name)
+        return self.page
+
+    def run_all(self, name):
+        self.command("docmanager:open", path=name)
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'",
+            timeout=90_000,
+        )
+        self.command("notebook:run-all-cells")
+
+    def evaluate(self, expression):
+        """The text of an expression in the current document's kernel."""
+        script = """async (expression) => {
+            const kernel = jupyterapp.shell.currentWidget.context.sessionContext.session.kernel;
+            const request = {code: "", silent: true, user_expressions: {expression}};
+            const result = (await kernel.requestExecute(request).done).content.user_expressions;
+            return result.expression.data?.["text/plain"] ?? result.expression.evalue;
+        }"""
+        return self.page.evaluate(script, expression)
+
+
+@contextlib.contextmanager
+def running(home):
+    folder, runtime, settings = (home / name for name in ("work", "runtime", "settings"))
+    folder.mkdir()
+    for plugin, values in _SETTINGS.items():
+        file = settings / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = {
+        "PATH": path,
+        "JUPYTER_RUNTIME_DIR": runtime,
+        "JUPYTER_CONFIG_DIR": home / "config",
+        "JUPYTERLAB_SETTINGS_DIR": settings,
+        "JUPYTERLAB_WORKSPACES_DIR": home / "workspaces",
+        "JUPYTER_TOKEN": secrets.token_hex(),
+    }
+    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    flags += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
+    with (home / "server.log").open("w") as log:
+        server = subprocess.Popen(
+            [sys.executable, "-m", "workbench", "lab", "--", *flags],
+            cwd=folder,
+            env=os.environ | {name: str(value) for name, value in variables.items()},
+            stderr=log,
+        )
+    try:
+        about = runtime / f"jpserver-{server.pid}.json"
+        wait_until(lambda: about.exists() and about.read_text().strip().endswith("}"), 90)
+        with sync_playwright() as playwright:
+            program = shutil.which("chromium", path=path)
+            browser = playwright.chromium.launch(executable_path=program, args=_QUIET_BROWSER)
+            yield Lab(folder, browser, json.loads(about.read_text()))
+    finally:
+        for process in (*psutil.Process(server.pid).children(recursive=True), server):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()

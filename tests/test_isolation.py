@@ -1,0 +1,66 @@
+import io
+import sys
+from contextlib import redirect_stdout
+
+import pytest
+
+import workbench as wb
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "signal"),
+    [
+        ("ctypes.string_at(0)", "crashed", "SIGSEGV"),
+        ("os.abort()", "crashed", "SIGABRT"),
+        ("ctypes.CDLL(None).kill(os.getpid(), 9)", "crashed", "SIGKILL"),
+        ("os._exit(3)", "crashed", None),
+        ("sys.exit(3)", "error", None),
+        ("1 / 0", "error", None),
+        ("bytearray(2**60)", "out_of_memory", None),
+        ("while True: pass", "timeout", None),
+    ],
+)
+def test_each_ending_has_its_status_signal_line_and_output(line, status, signal):
+    source = (
+        f"import ctypes, os, sys\nprint('so far'); os.write(2, b'native')\n{line}\nprint('never')"
+    )
+    result = wb.isolate(source, timeout=2, stream=False)
+    assert (result.status, result.failure.signal, result.failure.line) == (status, signal, 3)
+    assert (result.stdout, result.failure.stderr) == ("so far\n", "native")
+
+
+def test_a_script_runs_as_main_beside_its_own_modules(tmp_path):
+    (tmp_path / "neighbour.py").write_text("word = 'héllo'", "utf-8")
+    script = tmp_path / "my script.py"
+    lines = ["import sys, neighbour", "print(__name__, neighbour.word, sys.argv[1:])"]
+    script.write_text("\r\n".join(lines), "utf-8-sig")
+    result = wb.isolate(script, sys.executable, args=["-v"], stream=False)
+    assert (result.status, result.failure) == ("ok", None)
+    assert result.stdout == "__main__ héllo ['-v']\n"
+
+
+def test_output_is_streamed_before_the_script_ends(tmp_path):
+    class Screen(io.StringIO):
+        def write(self, text):
+            (tmp_path / "seen").touch()
+            return super().write(text)
+
+    source = (
+        f"import os\nprint('ready')\nwhile not os.path.exists({str(tmp_path / 'seen')!r}): pass"
+    )
+    with redirect_stdout(Screen()) as screen:
+        assert wb.isolate(source, timeout=20).status == "ok"
+    assert screen.getvalue() == "ready\n"
+
+
+def test_a_syntax_error_has_its_line():
+    result = wb.isolate("x = 1\nx +", stream=False)
+    assert (result.status, result.failure.line) == ("error", 2)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: wb.isolate("absent.py"), lambda: wb.isolate("1", "absent")]
+)
+def test_a_missing_script_or_interpreter_is_named(call):
+    with pytest.raises(wb.WorkbenchError, match="absent"):
+        call()

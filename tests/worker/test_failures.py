@@ -1,0 +1,157 @@
+"""Every way that a layer can end its process, tried for real."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench import nn
+
+X = np.array([[1, -2, 3]], np.float32)
+
+
+def around(function, **options):
+    middle = nn.Lambda(function, name="middle", **options)
+    return wb.Sequential(
+        wb.Input("x", (None, 3)), nn.ReLU(name="before"), middle, nn.Tanh(name="after")
+    )
+
+
+def assert_blames_the_middle(run, status):
+    assert (run.status, run.failure.layer) == (status, "middle")
+    assert '"middle"' in run.failure.message
+    np.testing.assert_array_equal(run["before"], [[1, 0, 3]])
+    with pytest.raises(wb.RunFailed, match="middle"):
+        run.output  # noqa: B018
+    np.testing.assert_array_equal(wb.run(nn.ReLU(), X).output, [[1, 0, 3]])
+
+
+@pytest.mark.parametrize(
+    ("die", "name"),
+    [
+        (lambda: ctypes.string_at(0), "SIGSEGV"),
+        (lambda: os.abort(), "SIGABRT"),
+        (lambda: signal.raise_signal(signal.SIGFPE), "SIGFPE"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"),
+        (lambda: os._exit(7), None),
+        (lambda: os._exit(0), None),
+    ],
+)
+def test_a_death_names_the_layer_with_signal_stderr_and_stack(die, name):
+    def last_words(x):
+        os.write(2, b"native complaint\n")
+        die()
+
+    run = wb.run(around(last_words), X)
+    assert_blames_the_middle(run, "crashed")
+    assert run.failure.signal == name
+    assert "native complaint" in run.failure.stderr
+    assert "in last_words\n    die()" in run.failure.traceback
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("no good"), SystemExit("no good"), KeyboardInterrupt("no good")]
+)
+def test_an_exception_is_an_error_with_its_traceback(error):
+    def complain(x):
+        raise error
+
+    run = wb.run(around(complain), X)
+    assert_blames_the_middle(run, "error")
+    assert f"{type(error).__name__}: no good" in run.failure.message
+    assert run.failure.line == complain.__code__.co_firstlineno + 1
+
+
+def spin(x):
+    while True:
+        pass
+
+
+@pytest.mark.parametrize("endless", [spin, lambda x: ctypes.PyDLL(None).sleep(1000) and spin(x)])
+def test_an_endless_layer_times_out_with_its_stack(endless):
+    run = wb.run(around(endless), X, timeout=1.5)
+    assert_blames_the_middle(run, "timeout")
+    assert __file__ in run.failure.traceback
+
+
+def test_a_run_is_cancelled_from_another_thread(tmp_path):
+    def announce_and_spin(x):
+        (tmp_path / "started").touch()
+        spin(x)
+
+    def cancel_once_started():
+        while not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        cancel.set()
+
+    cancel = threading.Event()
+    threading.Thread(target=cancel_once_started, daemon=True).start()
+    assert_blames_the_middle(wb.run(around(announce_and_spin), X, cancel=cancel), "cancelled")
+
+
+def test_a_flood_on_stderr_neither_blocks_nor_is_kept_whole():
+    def flood(x):
+        os.write(2, b"first words\n")
+        for _ in range(2000):
+            os.write(2, b"x" * 50_000)
+        os.write(2, b"last words\n")
+        return x
+
+    run = wb.run(around(flood), X)
+    assert run.status == "ok"
+    assert run.stderr.startswith("first words")
+    assert run.stderr.endswith("last words\n")
+    assert len(run.stderr) < 100_000
+    assert '"middle" wrote' in run.notes[0]
+
+
+def test_an_endless_flood_times_out():
+    def flood(x):
+        while True:
+            print("again " * 100, file=sys.stderr)
+
+    assert_blames_the_middle(wb.run(around(flood), X, timeout=1.5), "timeout")
+
+
+def test_running_out_of_memory_is_its_own_status(monkeypatch):
+    def hoard(x):
+        return [np.ones(10**7) for _ in range(1000)]
+
+    monkeypatch.setenv("WORKBENCH_MEMORY_MB", "600")
+    assert_blames_the_middle(wb.run(around(hoard), X), "out_of_memory")
+
+
+def test_a_huge_layer_costs_the_kernel_nothing():
+    net = wb.Sequential(wb.Input("x", (None, 1000)), nn.Dense(10**9, name="huge"))
+    run = wb.run(net, np.ones((1, 1000)))
+    assert (run.status, run.failure.layer) == ("out_of_memory", "huge")
+    assert "4 TB" in run.failure.message
+
+
+def test_a_crash_in_the_backward_pass_names_its_layer():
+    run = wb.run(around(lambda x: x, gradient=lambda dy, y, x: os.abort()), X, backward=True)
+    assert (run.status, run.failure.layer) == ("crashed", "middle")
+    assert "backward" in run.failure.message
+    np.testing.assert_allclose(run.output, np.tanh([[1, 0, 3]]), 1e-6)
+
+
+def test_a_worker_killed_while_idle_costs_no_run():
+    pid = int(wb.run(nn.Lambda(lambda x: x * 0 + os.getpid()), X).output[0, 0])
+    assert pid != os.getpid()
+    os.kill(pid, signal.SIGKILL)
+    assert wb.run(nn.ReLU(), X).status == "ok"
+
+
+def test_a_missing_gpu_is_explained_and_never_replaced_by_the_cpu(tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('not installed')")
+    hiding = f"import sys; sys.path.insert(0, {str(tmp_path)!r})"
+    code = f"{hiding}\nimport workbench as wb\nprint(wb.run(wb.nn.ReLU(), [1.0], device='gpu'))"
+    shown = wb.isolate(code, stream=False).stdout
+    assert "0 of 1 layer" in shown
+    assert 'pip install "cupy-cuda13x' in shown
