@@ -14,6 +14,14 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    from tests.support.lab import running
+
+    with running(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
 @pytest.fixture(scope="session")
 def resnet_file(tmp_path_factory):
     return models.export_resnet18(tmp_path_factory.mktemp("resnet") / "resnet18.onnx")

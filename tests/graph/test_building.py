@@ -75,3 +75,7 @@ def test_initialisers_draw_what_their_formulas_say(init, mean, std):
     weight = net.params["fc.weight"]
     assert (weight.mean(), weight.std()) == pytest.approx((mean, std), rel=0.02, abs=0.001)
     assert not net.params["fc.bias"].any()
+
+
+def test_an_absurd_shape_tensor_does_not_hang_inference():
+    assert nn.Op("Expand")(wb.Input("x", (1,)), wb.Input("shape", (2**60,), "int64")).shape is None

@@ -43,7 +43,7 @@ class Lab:
         theme = "JupyterLab Dark" if dark else "JupyterLab Light"
         if self.page.evaluate("document.body.dataset.jpThemeName") != theme:
             self.command("apputils:change-theme", theme=theme)
-            self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]')
+            self.page.wait_for_selector(f'body[data-jp-theme-name="{theme}"]', state="attached")
             self.wait_until_ready()
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
         self.errors = []

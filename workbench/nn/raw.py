@@ -118,7 +118,7 @@ class Op(Layer):
             types = onnx.shape_inference.infer_node_outputs(
                 schema,
                 proto,
-                {name: x.to_proto() for name, x in given.items()},
+                {name: _tamed(x).to_proto() for name, x in given.items()},
                 {
                     name: onnx.numpy_helper.from_array(x.value, name)
                     for name, x in given.items()
@@ -170,6 +170,12 @@ class Op(Layer):
             return op.opset, op.outputs, nodes.to_proto(op._node((), ()), op.name or "")
 
         return isinstance(other, Op) and essence(self) == essence(other)
+
+
+def _tamed(x: Spec) -> Spec:
+    """Inference makes an axis for each entry of a shape tensor, and would never finish one."""
+    length = x.sizes[0] if x.shape and x.rank == 1 and x.dtype == np.int64 else None
+    return x.shaped([None]) if isinstance(length, int) and length > _MAX_OUTPUTS else x
 
 
 def _first_opset(op_type: str, attributes: Collection[str]) -> int:

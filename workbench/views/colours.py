@@ -7,9 +7,14 @@ import numpy as np
 from workbench.engine.devices import HostArray
 
 ZERO, NAN, INF, EMPTY = "#101014", "#e5173f", "#9c27d9", "#6b7280"
-OF_SYMPTOM = {"zero": ZERO, "nan": NAN, "inf": INF, "empty": EMPTY}
+HAZARD = "#ffd400"  # goes around what is all zero, since black alone is lost on a dark page
+OF_SYMPTOM = {"zero": HAZARD, "nan": NAN, "inf": INF, "empty": EMPTY}
 ERROR, WARNING, ACCENT, GREY = NAN, "#c77700", "#2f7ed8", "#8b919a"
 RAMP = ("#b45f06", "#f0b35c", "#f2f2ee", "#7db4ec", "#1454b8")  # from negative to positive
+
+
+def ink_on(colour: str) -> str:
+    return ZERO if colour == HAZARD else "#ffffff"
 
 
 def rgba(colour: str) -> tuple[int, ...]:

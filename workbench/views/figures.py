@@ -84,7 +84,9 @@ def _draw_row(axes: Axes, row: Row, y: float) -> None:
         band = Rectangle((0, y - 22), _WIDTH, 44, color=colour, alpha=0.15, lw=0, zorder=0)
         axes.add_patch(band)
         box = {"facecolor": colour, "linewidth": 0, "boxstyle": "round,pad=0.4"}
-        _write(axes, 800, y, row.mark, color="white", weight="bold", size=10, bbox=box)
+        _write(
+            axes, 800, y, row.mark, color=colours.ink_on(colour), weight="bold", size=10, bbox=box
+        )
     _write(axes, 12, y - 8, _shortened(row.name, 32), weight="bold")
     _write(axes, 12, y + 9, f"{row.label} {summary.shape}"[:44], size=8, color="#555")
     images = {
@@ -136,8 +138,9 @@ def _draw_values(figure: Figure, axes: Axes, array: HostArray, summary: Summary)
     axes.set_xlabel(caption, size=9)
     if summary.zero_fraction == 1 or summary.nan_count == summary.size:
         mark = MARKS[summary.symptom or ""]
-        style = {"color": "white", "size": 30, "weight": "bold", "ha": "center"}
-        box = {"facecolor": colours.OF_SYMPTOM[summary.symptom or ""], "linewidth": 0}
+        colour = colours.OF_SYMPTOM[summary.symptom or ""]
+        style = {"color": colours.ink_on(colour), "size": 30, "weight": "bold", "ha": "center"}
+        box = {"facecolor": colour, "linewidth": 0}
         _write(axes, 0.5, 0.5, mark, transform=axes.transAxes, bbox=box, **style)
     elif peak < _LARGEST_DRAWN:
         ramp = LinearSegmentedColormap.from_list("signed", colours.RAMP)

@@ -54,8 +54,8 @@ def failure_callout(failure: Failure, with_stderr: bool = True) -> str:
 
 def badge(text: str, colour: str) -> str:
     return (
-        f'<span style="background-color:{colour};color:#fff;font-weight:700;font-size:14px;'
-        f'padding:4px 10px;border-radius:4px;border:1px solid #fff">{escaped(text)}</span>'
+        f'<span style="background-color:{colour};color:{colours.ink_on(colour)};font-weight:700;'
+        f'font-size:14px;padding:4px 10px;border-radius:4px">{escaped(text)}</span>'
     )
 
 

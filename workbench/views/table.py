@@ -46,7 +46,7 @@ def as_html(record: Record, findings: Sequence[Finding]) -> str:
 
 
 def _lit(colour: str) -> str:
-    return f"background-color:{colour}30;border-left:8px solid {colour}"
+    return f"background-color:{colour}40;border-left:8px solid {colour}"
 
 
 def _layer_row(row: Row) -> str:
@@ -62,7 +62,7 @@ def _layer_row(row: Row) -> str:
         f"{value_range(summary)}<div><b>{specials(summary)}</b></div>",
         _meter(summary.zero_fraction) if summary.size else "",
         markup.badge(row.mark, colour) if colour else "",
-        style=_lit(colours.GREY if row.symptom == "zero" else colour) if colour else "",
+        style=_lit(colour) if colour else "",
     )
 
 
@@ -83,7 +83,7 @@ def _meter(fraction: float) -> str:
     return (
         f'{markup.escaped(percent(fraction))}<div style="width:56px;height:6px;'
         f'background-color:{colours.GREY}70"><div style="width:{fraction:.0%};height:6px;'
-        f'background-color:{colours.ZERO}"></div></div>'
+        'background-color:currentcolor"></div></div>'
     )
 
 
