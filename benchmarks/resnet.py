@@ -59,9 +59,8 @@ def compare(net: wb.Network, model: torch.nn.Module, batch: int) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         net = wb.load(models.export_resnet18(Path(folder, "resnet18.onnx")))
-    print(
-        f"ResNet-18 on {psutil.cpu_count()} cores, NumPy {np.__version__}, PyTorch {torch.__version__}"
-    )
+    versions = f"NumPy {np.__version__}, PyTorch {torch.__version__}"
+    print(f"ResNet-18 on {psutil.cpu_count()} cores, {versions}")
     print("| Batch | What | Median | Against PyTorch |\n|---|---|---|---|")
     for batch in (1, 16):
         compare(net, models.resnet18(), batch)
