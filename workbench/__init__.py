@@ -11,6 +11,8 @@ from workbench.graph.network import Network, Sequential
 from workbench.graph.values import Input
 from workbench.isolation import isolate
 from workbench.runs import Run, run
+from workbench.torch_import import from_torch
+from workbench.sources import to_source
 
 if TYPE_CHECKING:
     from workbench.ui.bench import Workbench
@@ -24,6 +26,8 @@ __all__ = [
     "Sequential",
     "Workbench",
     "WorkbenchError",
+    "from_torch",
+    "to_source",
     "isolate",
     "load",
     "nn",

@@ -19,7 +19,7 @@ from workbench.wording import listed
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     patterns = listed(list(inputs.PATTERNS), last="or")
-    parser.add_argument("file", help="a .net.json or .onnx file")
+    parser.add_argument("file", help="a .net.json, .onnx or .onnxtxt file")
     parser.add_argument(
         "-i",
         "--input",

@@ -8,7 +8,7 @@ from workbench.diagnose.findings import Finding, share, span
 from workbench.diagnose.trace import Spread, Trace
 from workbench.engine import dtypes
 
-_TAKE_MASKS = ("softmax", "logsoftmax", "attention")
+_TAKE_MASKS = ("softmax", "logsoftmax", "attention", "multiheadattention")
 _WRITE_MASKS = ("constant", "constantofshape", "sequencemask", "log")
 
 

@@ -46,11 +46,15 @@ def _explained(trace: Trace, spread: Spread, masks: list[Spread]) -> tuple[str |
     for mask in masks:
         if not {mask.source, *mask.values}.isdisjoint(node.sources):
             cause = _mask_behind(trace, mask)
-            return cause, (
-                f'because "{cause}" masks a whole row with -inf, and the softmax of such a row is '
-                "0/0. Leave one position open in every row, or mask with a large finite number."
-            )
+            return cause, _closed_row(cause)
     return _made_here(trace, node)
+
+
+def _closed_row(mask: str) -> str:
+    return (
+        f'because "{mask}" masks a whole row with -inf, and the softmax of such a row is 0/0. '
+        "Leave one position open in every row, or mask with a large finite number."
+    )
 
 
 def _mask_behind(trace: Trace, mask: Spread) -> str:
@@ -80,6 +84,8 @@ def _made_here(trace: Trace, node: LayerNode) -> tuple[str | None, str]:
             f"because it divides 0 by 0: {trace.title(node.inputs[1])} holds zeros. "
             "Add a small number to the divisor."
         )
+    if operation == "multiheadattention" and any(node.inputs[3:]):
+        return trace.name(node.inputs[3]), _closed_row(trace.name(node.inputs[3]))
     if operation.startswith("batchnorm"):
         variance = trace.reads(node)[-1]
         if trace.summary(variance).min < 0:

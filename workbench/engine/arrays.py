@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
-from workbench.engine.devices import Array, xp
+from workbench.engine.devices import Array, module_of, move, xp
 from workbench.engine.tape import Pullback, derive, differentiable, untraced
 from workbench.errors import WorkbenchError
+from workbench.wording import suggestion
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -86,3 +88,30 @@ def checked_indices(indices: Array, size: int) -> Array:
             f"Index {high if high >= size else low} is out of range for an axis of size {size}."
         )
     return xp.where(indices < 0, indices + size, indices) if low < 0 else indices
+
+
+def moved(x: Any, module: ModuleType) -> Array:
+    if isinstance(x, list):
+        return [moved(item, module) for item in x]
+    home = module_of(untraced(x))
+    if home is module:
+        return x
+    return derive(move(untraced(x), module), (x, lambda dy: move(dy, home)))
+
+
+def folded(indices: Array, size: int, mode: str) -> Array:
+    """Brings indices from past the ends of an axis back onto it, as a padding mode does."""
+    if mode == "wrap":
+        return indices % size
+    if mode == "reflect":  # about the end cells
+        period = max(2 * size - 2, 1)
+        return xp.minimum(indices % period, -indices % period)
+    if mode == "symmetric":  # about their outer edges
+        return xp.minimum(indices % (2 * size), (-1 - indices) % (2 * size))
+    return xp.clip(indices, 0, size - 1)
+
+
+def chosen(options: Mapping[str, Any], name: str, attribute: str) -> Any:
+    if name not in options:
+        raise WorkbenchError(f'There is no {attribute} "{name}". {suggestion(name, options)}')
+    return options[name]

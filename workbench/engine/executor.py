@@ -1,19 +1,21 @@
 """Runs nodes: finds each one's operator, and puts its operands where the operator wants them."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import onnx
 
-from workbench.engine import dtypes, nodes, ops, registry  # noqa: F401 (ops fills the registry)
-from workbench.engine.devices import Array, computing_with, module_of, move
+from workbench.engine import bodies, dtypes, nodes, registry
+from workbench.engine.arrays import moved
+from workbench.engine.devices import computing_with, module_of
 from workbench.engine.nodes import Node
 from workbench.engine.opsets import upgrade
-from workbench.engine.tape import Traced, derive, untraced
-from workbench.errors import WorkbenchError
+from workbench.engine.tape import Traced, untraced
 
 Values = MutableMapping[str, Any]
 
@@ -23,6 +25,7 @@ class Executor:
     device: ModuleType = np
     seed: Sequence[int] = (0,)
     precision: dtypes.DType | None = None  # computes every float in this type
+    functions: nodes.Functions = field(default_factory=dict)  # the model's own
 
     def reseed(self, seed: Sequence[int]) -> None:
         self.seed = seed
@@ -41,28 +44,39 @@ class Executor:
             return value
         if self.precision and dtypes.is_native(value.dtype) and value.dtype != self.precision:
             value = value.astype(self.precision)
-        return _moved(value, self.device) if dtypes.is_native(value.dtype) else value
+        return moved(value, self.device) if dtypes.is_native(value.dtype) else value
 
     def run(self, program: Iterable[Node], values: Values) -> None:
         """Adds the outputs of each node to `values`."""
         for node in program:
-            operands = [values[name] if name else None for name in node.inputs]
-            results = self._apply(upgrade(node), operands)
+            results = self._apply(upgrade(node), values)
             for name, result in zip(node.outputs, results, strict=False):
                 if name:
                     values[name] = self.place(_as_array(result))
 
-    def _apply(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+    def call(self, body: bodies.Body, arguments: Sequence[Any], outer: Values) -> list[Any]:
+        """The outputs of a graph or a function, which can also read the values in `outer`."""
+        given = body.constants | dict(zip(body.inputs, arguments, strict=False))
+        values = ChainMap({name: self.place(value) for name, value in given.items()}, outer)
+        self.run(body.nodes, values)
+        return [values.get(name) for name in body.outputs]
+
+    def _apply(self, node: Node, values: Values) -> Sequence[Any]:
+        operands = [values[name] if name else None for name in node.inputs]
         operator = registry.find(node.op_type, node.domain)
-        if operator is None:
-            raise WorkbenchError(f"The engine has no operator {node.op_type}.")
+        if operator is None or (node.domain, node.op_type) in self.functions:
+            return self.call(bodies.of_call(node, operands, self.functions), operands, {})
         options = dict(node.attributes)
         if "output_count" in operator.parameters:
             options["output_count"] = len(node.outputs)
         if "random" in operator.parameters:
             options["random"] = self.random
+        for name, graph in node.attributes.items():
+            if isinstance(graph, onnx.GraphProto):
+                body = bodies.of_graph(graph, {"": node.opset}, node.bound)
+                options[name] = registry.Subgraph(graph, partial(self.call, body, outer=values))
 
-        while operands and operands[-1] is None:
+        while operands and not node.inputs[len(operands) - 1]:
             operands.pop()
         halves = _half_types(node, operands) if operator.widens else {}
         if halves:
@@ -83,18 +97,9 @@ def _arrange(operator: registry.Operator, operands: list[Any]) -> tuple[ModuleTy
     if module is not np and not all(x is None or dtypes.is_native(x.dtype) for x in arrays):
         module = np
     return module, [
-        x if x is None else converters[i](untraced(x)) if i in converters else _moved(x, module)
+        x if x is None else converters[i](untraced(x)) if i in converters else moved(x, module)
         for i, x in enumerate(operands)
     ]
-
-
-def _moved(x: Any, module: ModuleType) -> Array:
-    if isinstance(x, list):
-        return [_moved(item, module) for item in x]
-    home = module_of(untraced(x))
-    if home is module:
-        return x
-    return derive(move(untraced(x), module), (x, lambda dy: move(dy, home)))
 
 
 def _as_array(result: Any) -> Any:
@@ -115,7 +120,7 @@ def _half_types(node: Node, operands: list[Any]) -> Mapping[int, dtypes.DType]:
     if not any(map(_is_half, operands)):
         return {}
     schema = nodes.schema_of(node.op_type, node.opset, node.domain)
-    assert schema is not None
+    assert schema is not None  # the engine's own operators do not widen
     halves = {
         nodes.formal(schema.inputs, i).type_str: x.dtype
         for i, x in enumerate(operands)

@@ -2,18 +2,22 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from workbench import memory
 from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+Functions: TypeAlias = Mapping[tuple[str, str], onnx.FunctionProto]  # by domain and type
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,7 @@ class Node:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     opset: int = NEWEST_OPSET
     domain: str = ""
+    bound: Mapping[str, Any] | None = None  # the attributes of the function call around it
 
 
 @functools.cache
@@ -49,7 +54,6 @@ def _domain(name: str) -> str:
 def from_proto(
     proto: onnx.NodeProto, opsets: Mapping[str, int], bound: Mapping[str, Any] | None = None
 ) -> Node:
-    """`bound` holds the attributes of the function call that the node is inside of."""
     attributes = {}
     for attribute in proto.attribute:
         if not attribute.ref_attr_name:
@@ -58,7 +62,24 @@ def from_proto(
             attributes[attribute.name] = bound[attribute.ref_attr_name]
     domain = _domain(proto.domain)
     inputs, outputs = tuple(proto.input), tuple(proto.output)
-    return Node(proto.op_type, inputs, outputs, attributes, opsets.get(domain, 1), domain)
+    op_type = _overloaded(proto.op_type, proto.overload)
+    return Node(op_type, inputs, outputs, attributes, opsets.get(domain, 1), domain, bound)
+
+
+def _overloaded(name: str, overload: str) -> str:
+    return f"{name}:{overload}" if overload else name
+
+
+def function_table(functions: Iterable[onnx.FunctionProto]) -> Functions:
+    return {(_domain(f.domain), _overloaded(f.name, f.overload)): f for f in functions}
+
+
+def operators_in(protos: Iterable[onnx.NodeProto]) -> Iterator[tuple[str, str]]:
+    """The (domain, type) of these nodes, and of those in their subgraphs."""
+    for proto in protos:
+        yield _domain(proto.domain), _overloaded(proto.op_type, proto.overload)
+        for attribute in proto.attribute:
+            yield from operators_in(attribute.g.node)
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
@@ -73,7 +94,10 @@ def attribute_value(attribute: onnx.AttributeProto) -> Any:
 
 
 def to_proto(node: Node, name: str = "") -> onnx.NodeProto:
-    proto = onnx.helper.make_node(node.op_type, node.inputs, node.outputs, name, None, node.domain)
+    op_type, _, overload = node.op_type.partition(":") if node.domain else (node.op_type, "", "")
+    proto = onnx.helper.make_node(
+        op_type, node.inputs, node.outputs, name, None, node.domain or None, overload or None
+    )
     schema = schema_of(node.op_type, node.opset, node.domain)
     declared: Mapping[str, Any] = schema.attributes if schema else {}
     for key, value in node.attributes.items():
@@ -104,6 +128,8 @@ def initializers_of(graph: onnx.GraphProto) -> dict[str, HostArray]:
 
 def densify(sparse: onnx.SparseTensorProto) -> HostArray:
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    if math.prod(sparse.dims) * values.itemsize > memory.tensor_limit():
+        raise WorkbenchError(f"A sparse tensor of shape {tuple(sparse.dims)} is too large to hold.")
     dense = np.zeros(math.prod(sparse.dims), values.dtype)
     shape = tuple(sparse.dims)
     dense[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values

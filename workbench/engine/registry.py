@@ -9,6 +9,7 @@ parameters and attributes its keyword ones. Annotations say how each input arriv
     HostArray         a NumPy array, whatever the device
 
 The executor supplies the keyword parameters `output_count` and `random` to those that have them.
+An attribute that holds a graph arrives as a `Subgraph`.
 Several outputs are returned as a tuple; an ONNX sequence is a list.
 """
 
@@ -18,6 +19,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
+
+import onnx
 
 from workbench.engine.devices import HostArray, to_host
 from workbench.engine.tape import Function, Rule, differentiable
@@ -37,6 +40,12 @@ _CONVERTERS: dict[Any, Converter] = {
     HostArray: to_host,
 }
 _CONVERTERS |= {hint | None: convert for hint, convert in _CONVERTERS.items()}
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    proto: onnx.GraphProto
+    run: Callable[[Sequence[Any]], list[Any]]  # from its inputs to its outputs
 
 
 @dataclass(frozen=True)

@@ -1,34 +1,59 @@
 """`save` and `load`. A file's suffix picks its format."""
 
 import os
+import warnings
+from collections import Counter
 from pathlib import Path
 
+from workbench.engine.nodes import function_table
 from workbench.errors import WorkbenchError
-from workbench.formats import disk, net_json, onnx_import
+from workbench.formats import disk, net_json, onnx_export, onnx_files, onnx_import
 from workbench.graph.network import Network
+from workbench.wording import counted, listed
 
 
 def load(path: str | os.PathLike[str], *, trust: bool = False) -> Network:
-    """Opens a `.net.json` or `.onnx` file. What is wrong with the network is in its `problems`.
+    """Opens a `.net.json`, `.onnx` or `.onnxtxt` file. What is wrong is in the `problems`.
 
     The Lambda layers of a file hold Python source, which runs only with `trust=True`.
     """
     with disk.explained("open", path) as file:
-        if _suffix(file) == ".json":
-            return net_json.read(file, trust is True)
-        return onnx_import.read(file)
+        if _is_json(file):
+            network = net_json.read(file, trust is True)
+        else:
+            network = onnx_import.network_of(onnx_files.read(file))
+    warn_of_missing_operators(network, f'"{path}"')
+    return network
 
 
-def save(net: Network, path: str | os.PathLike[str]) -> None:
-    """Writes a `.net.json` file, with its weights beside it. A failed save changes nothing."""
+def save(net: Network, path: str | os.PathLike[str], *, external_data: bool = False) -> None:
+    """Writes a `.net.json` file and its weights, or an `.onnx` or `.onnxtxt` model.
+
+    With `external_data`, or past 2 GB, a model's weights go to a `.data` file beside it.
+    """
     if not isinstance(net, Network):
         raise WorkbenchError(f"Cannot save a {type(net).__name__}. Use wb.save(network, path).")
     with disk.explained("save", path) as file:
-        _suffix(file)
-        net_json.write(net, file)
+        if _is_json(file):
+            net_json.write(net, file)
+        else:
+            onnx_files.write(onnx_export.model_of(net), file, external_data)
 
 
-def _suffix(file: Path) -> str:
-    if file.suffix.lower() not in (".json", ".onnx"):
-        raise WorkbenchError("Its name must end in .net.json or .onnx.")
-    return file.suffix.lower()
+def _is_json(file: Path) -> bool:
+    if file.suffix.lower() not in (".json", ".onnx", ".onnxtxt"):
+        raise WorkbenchError("Its name must end in .net.json, .onnx or .onnxtxt.")
+    return file.suffix.lower() == ".json"
+
+
+def warn_of_missing_operators(network: Network, origin: str) -> None:
+    functions = function_table(network.graph.functions)
+    layers = network.layers.values()
+    missing = Counter(name for layer in layers for name in layer.missing_operators(functions))
+    if missing:
+        names = [f"{name} ({counted(count, 'layer')})" for name, count in missing.items()]
+        message = (
+            f"{origin} uses operators outside ONNX's default domain: {listed(names, len(names))}. "
+            "It can be viewed, and runs up to the first of them."
+        )
+        warnings.warn(message, stacklevel=3)

@@ -132,7 +132,7 @@ def read(file: Path, trust: bool) -> Network:
     document = _parsed(file)
     if document.get("format") != FORMAT:
         raise WorkbenchError(f'It is JSON, but not a network: it lacks "format": "{FORMAT}".')
-    if (version := document.get("version")) != VERSION:
+    if type(version := document.get("version")) is int and version != VERSION:
         raise WorkbenchError(
             f"It is of format version {version!r:.20}, and this Workbench reads version {VERSION}. "
             "Upgrade Workbench."

@@ -15,21 +15,6 @@ from workbench.graph.structure import Graph, LayerNode, check_layer_count, uniqu
 from workbench.nn import Op
 
 
-def read(file: Path) -> Network:
-    disk.check_readable(file, memory.tensor_limit())
-    try:
-        model = onnx.load(file, "protobuf")
-    except OSError:
-        raise
-    except Exception as error:  # protobuf and onnx have errors of their own
-        raise WorkbenchError(f"It is not an ONNX model, or it is cut short ({error}).") from None
-    network = network_of(model)
-    for problem in network.problems:
-        if not problem.blocks:
-            warnings.warn(problem.message, stacklevel=3)
-    return network
-
-
 def network_of(model: onnx.ModelProto) -> Network:
     if not model.HasField("graph"):
         raise WorkbenchError("It is not an ONNX model: it has no graph.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from workbench.engine import dtypes
+from workbench.engine.nodes import function_table
 from workbench.errors import WorkbenchError
 from workbench.graph.layer import Parameter
 from workbench.graph.lowering import Lowering
@@ -144,7 +145,7 @@ def _wiring_problems(graph: Graph, order: list[LayerNode]) -> Iterator[Problem]:
 
 
 def _obstacles(graph: Graph) -> Iterator[Problem]:
-    functions = {(function.domain, function.name) for function in graph.functions}
+    functions = function_table(graph.functions)
     for node in graph.nodes:
         if objection := node.layer.objection():
             yield Problem(node.name, f"{node.layer.title()} {objection}")

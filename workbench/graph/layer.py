@@ -1,7 +1,7 @@
 """What every layer is: arguments, a shape rule, parameters, and a lowering to operators."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -9,10 +9,12 @@ import numpy as np
 
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
+from workbench.engine.nodes import Functions
 from workbench.graph import values
 from workbench.graph.arguments import Configured
 from workbench.graph.lowering import Lowering
 from workbench.graph.specs import Mismatch, Spec
+from workbench.wording import counted
 
 
 class Initializer(Configured):
@@ -35,6 +37,7 @@ class Layer(Configured):
     name: str | None = field(default=None, kw_only=True)
 
     input_count: ClassVar[tuple[int, float]] = (1, 1)  # fewest and most
+    optional_inputs: ClassVar[bool] = False  # whether those after the first may be left out
     needs_shapes: ClassVar[bool] = True
     needs_floats: ClassVar[bool] = True  # in its first input
 
@@ -66,7 +69,7 @@ class Layer(Configured):
         """The values that it reads by name, beside its inputs."""
         return ()
 
-    def missing_operators(self, functions: Collection[tuple[str, str]]) -> Sequence[str]:
+    def missing_operators(self, functions: Functions) -> Sequence[str]:
         return ()
 
     def objection(self) -> str | None:
@@ -82,15 +85,21 @@ class Layer(Configured):
         vars(twin)["name"] = name
         return twin
 
+    def wrong_count(self, count: int) -> str | None:
+        fewest, most = self.input_count
+        if count < fewest:
+            return f"needs {counted(fewest, 'input')}, but has {count or 'none'}. Connect one to it."
+        if count > most:
+            return f"takes {counted(int(most), 'input')}, but has {count}. Disconnect one."
+        return None
+
     def checked(self, inputs: Sequence[Spec]) -> tuple[tuple[Spec, ...], dict[str, Parameter]]:
         """The outputs and parameters for these inputs, after the checks that all layers share."""
-        if wrong := self.wrong_argument():
+        if wrong := self.wrong_argument() or self.wrong_count(len(inputs)):
             raise Mismatch(wrong)
-        fewest, most = self.input_count
-        if not fewest <= len(inputs) <= most:
-            wanted = f"at least {fewest}" if len(inputs) < fewest else f"at most {most}"
-            raise Mismatch(f"takes {wanted} input(s), but has {len(inputs)}. Reconnect it.")
         for x in inputs if self.needs_shapes else ():
+            if not x.name and self.optional_inputs and x is not inputs[0]:
+                continue
             if x.shape is None or x.dtype is None or x.containers:
                 raise Mismatch(
                     f'needs a tensor whose number of axes is known, and "{x.name}" is not known '

@@ -148,7 +148,7 @@ def connect(layer: Layer, inputs: Sequence[Any], check: bool) -> Value | tuple[V
 
 def expand(block: Block, inputs: Sequence[Any], check: bool) -> Value:
     call = _call(block, inputs, check)
-    if wrong := block.wrong_argument():
+    if wrong := block.wrong_argument() or block.wrong_count(len(inputs)):
         raise WorkbenchError(f"{block.title()} {wrong}")
     token = _scope.set(call)
     try:

@@ -1,6 +1,13 @@
 """The layers that networks are built from, with Gluon's names, arguments and defaults."""
 
 from workbench.nn import init
+from workbench.nn.activations import PReLU, SiLU
+from workbench.nn.attention import MultiHeadAttention, PositionalEncoding
+from workbench.nn.blocks import Residual, Sequential, TransformerEncoderBlock
+from workbench.nn.merging import Multiply
+from workbench.nn.normalization import GroupNorm, InstanceNorm, RMSNorm
+from workbench.nn.pooling import AdaptiveAvgPool1D, AdaptiveAvgPool2D, AdaptiveAvgPool3D, AdaptiveMaxPool1D, AdaptiveMaxPool2D, AdaptiveMaxPool3D
+from workbench.nn.resampling import Pad, PixelShuffle, Upsample
 from workbench.nn.activations import (
     ELU,
     GELU,
@@ -55,7 +62,7 @@ from workbench.nn.recurrent import GRU, LSTM, RNN
 from workbench.nn.sequences import SequenceLast, SequenceMask, SequenceReverse
 from workbench.nn.shapes import Flatten, Reshape, Slice, Transpose
 
-__all__ = [
+__all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","Sequential","TransformerEncoderBlock","Multiply","GroupNorm","InstanceNorm","RMSNorm","AdaptiveAvgPool1D","AdaptiveAvgPool2D","AdaptiveAvgPool3D","AdaptiveMaxPool1D","AdaptiveMaxPool2D","AdaptiveMaxPool3D","Pad","PixelShuffle","Upsample",
     "ELU",
     "GELU",
     "GRU",

@@ -2,10 +2,12 @@
 
 from typing import ClassVar, Literal, TypeAlias
 
-from workbench.graph.layer import Layer
+from workbench.graph.arguments import Count
+from workbench.graph.layer import Layer, Parameter
 from workbench.graph.lowering import Lowering
 from workbench.graph.specs import Spec
-from workbench.nn.checks import axis_in
+from workbench.nn import init
+from workbench.nn.checks import Init, axis_in, fixed_size, parameter
 
 ActivationName: TypeAlias = Literal[
     "relu", "sigmoid", "tanh", "softrelu", "softplus", "softsign", "log_sigmoid",
@@ -138,3 +140,28 @@ class Softmax(_AlongAxis):
 
 class LogSoftmax(_AlongAxis):
     """The logarithm of Softmax, computed without overflow."""
+
+
+class SiLU(_Named):
+    """x · sigmoid(x)."""
+
+    function = "silu"
+
+
+class PReLU(Layer):
+    """x where it is positive, and a learned alpha · x elsewhere.
+
+    One alpha serves all values, or with in_channels there is one for each channel on axis 1.
+    """
+
+    alpha_initializer: Init = init.Constant(0.25)
+    in_channels: Count = 1
+
+    def parameters(self, x: Spec) -> dict[str, Parameter]:
+        if self.in_channels > 1:
+            fixed_size(x, x.sizes[axis_in(x, 1)], "channels", self.in_channels)
+        return {"alpha": parameter(self.alpha_initializer, self.in_channels)}
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        shape = [self.in_channels, *[1] * (x.rank - 2)] if self.in_channels > 1 else []
+        return g.op("PRelu", x, g.op("Reshape", g.parameter("alpha"), shape))

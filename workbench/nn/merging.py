@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import InitVar
+from typing import ClassVar
 
 from workbench.engine import dtypes
 from workbench.graph.layer import Layer
@@ -36,8 +37,8 @@ def _common(sizes: Sequence[Size], inputs: Sequence[Spec], rule: str, remedy: st
     return known.pop() if known else sizes[0] if len(set(sizes)) == 1 else None
 
 
-class Add(_Merging):
-    """The sum of its inputs, which broadcast as in NumPy."""
+class _Broadcasting(_Merging):
+    op_type: ClassVar[str]
 
     def infer(self, *inputs: Spec) -> Spec:
         self.require_one_type(inputs)
@@ -48,7 +49,19 @@ class Add(_Merging):
         return inputs[0].shaped(sizes[::-1])
 
     def lower(self, g: Lowering, *inputs: Spec) -> str:
-        return functools.reduce(functools.partial(g.op, "Add"), (x.name for x in inputs))
+        return functools.reduce(functools.partial(g.op, self.op_type), (x.name for x in inputs))
+
+
+class Add(_Broadcasting):
+    """The sum of its inputs, which broadcast as in NumPy."""
+
+    op_type = "Add"
+
+
+class Multiply(_Broadcasting):
+    """The product of its inputs, value by value. They broadcast as in NumPy."""
+
+    op_type = "Mul"
 
 
 class Concat(_Merging):

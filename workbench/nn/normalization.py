@@ -1,15 +1,20 @@
 """Normalisation layers."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from workbench.graph.arguments import Fraction, Magnitude, Natural
+from workbench.graph.arguments import Count, Fraction, Magnitude, Natural
 from workbench.graph.layer import Layer, Parameter
 from workbench.graph.lowering import Lowering
 from workbench.graph.specs import Mismatch, Spec
 from workbench.nn.checks import Init, axis_in, fixed_size, parameter
+
+
+def _require_channels(x: Spec) -> None:
+    if x.rank < 2:
+        raise Mismatch(f"needs a batch axis and a channel axis, but {x}. Add a batch axis.")
 
 
 class _Normalization(Layer):
@@ -64,8 +69,7 @@ class BatchNorm(_Normalization):
     in_channels: Natural = 0
 
     def parameters(self, x: Spec) -> dict[str, Parameter]:
-        if x.rank < 2:
-            raise Mismatch(f"needs a batch axis and a channel axis, but {x}. Add a batch axis.")
+        _require_channels(x)
         width = self.width(x)
         return super().parameters(x) | {
             "running_mean": parameter(self.running_mean_initializer, width, trainable=False),
@@ -107,3 +111,71 @@ class LayerNorm(_Normalization):
             return g.op("LayerNormalization", y, *self.affine(g, x), epsilon=self.epsilon)
 
         return self.with_channels_at(g, x, -1, normalized)
+
+
+class RMSNorm(_Normalization):
+    """gamma · x / sqrt(mean(x²) + epsilon), with the mean taken along `axis`."""
+
+    axis: int = -1
+    epsilon: Magnitude = 1e-6
+    scale: bool = True
+    gamma_initializer: Init = "ones"
+    in_channels: Natural = 0
+
+    center: ClassVar[bool] = False
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        def normalized(y: str) -> str:
+            return g.op("RMSNormalization", y, self.affine(g, x)[0], epsilon=self.epsilon)
+
+        return self.with_channels_at(g, x, -1, normalized)
+
+
+class InstanceNorm(_Normalization):
+    """Normalises each channel of each sample over its image. (N, C, …) → the same."""
+
+    axis: int = 1
+    epsilon: Magnitude = 1e-5
+    center: bool = True
+    scale: bool = False
+    beta_initializer: Init = "zeros"
+    gamma_initializer: Init = "ones"
+    in_channels: Natural = 0
+
+    def infer(self, x: Spec) -> Spec:
+        if x.rank < 3:
+            raise Mismatch(f"needs (batch, channels, image…), but {x}. Use LayerNorm for features.")
+        return x.shaped(x.shape)
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        def normalized(y: str) -> str:
+            return g.op("InstanceNormalization", y, *self.affine(g, x), epsilon=self.epsilon)
+
+        return self.with_channels_at(g, x, 1, normalized)
+
+
+class GroupNorm(_Normalization):
+    """Normalises each sample over each of `num_groups` groups of channels. (N, C, …) → the same."""
+
+    num_groups: Count = 1
+    epsilon: Magnitude = 1e-5
+    center: bool = True
+    scale: bool = True
+    beta_initializer: Init = "zeros"
+    gamma_initializer: Init = "ones"
+    in_channels: Natural = 0
+
+    axis: ClassVar[int] = 1
+
+    def infer(self, x: Spec) -> Spec:
+        _require_channels(x)
+        if self.width(x) % self.num_groups:
+            raise Mismatch(
+                f"has num_groups={self.num_groups}, which must divide the {self.width(x)} channels "
+                f'of "{x.name}" (shape {x.shape}). Choose a divisor.'
+            )
+        return x.shaped(x.shape)
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        options = {"num_groups": self.num_groups, "epsilon": self.epsilon}
+        return g.op("GroupNormalization", x, *self.affine(g, x), **options)

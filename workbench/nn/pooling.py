@@ -3,6 +3,8 @@
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
+import numpy as np
+
 from workbench.graph.arguments import Counts, Naturals
 from workbench.graph.lowering import Lowering
 from workbench.graph.specs import Mismatch, Spec
@@ -66,6 +68,44 @@ class _GlobalPool(Spatial):
 
     def lower(self, g: Lowering, x: Spec) -> str:
         return self.in_layout(g, g.op(self.op_type, self.channels_first(g, x)))
+
+
+class _AdaptivePool(Spatial):
+    output_size: Counts = 1
+    layout: str = ""
+
+    def infer(self, x: Spec) -> Spec:
+        channels, image = self.split(x)
+        if 0 in image:
+            raise Mismatch(f"has nothing to pool, since {x}. Give it an image with cells.")
+        return self.join(x, channels, self.each("output_size"))
+
+    def lower(self, g: Lowering, x: Spec) -> str:
+        y = self.channels_first(g, x)
+        for axis, count in enumerate(self.each("output_size"), 2):
+            # Window i runs from ⌊i·n / count⌋ to ⌈(i + 1)·n / count⌉. Each array is (count, 1).
+            n, numbers = g.size(y, axis), np.arange(count)[:, None]
+            starts = g.op("Div", g.op("Mul", numbers, n), count)
+            lasts = g.op("Div", g.op("Sub", g.op("Mul", numbers + 1, n), 1), count)
+            widths = g.op("Add", g.op("Sub", lasts, starts), 1)
+            steps = g.op("Range", 0, g.op("ReduceMax", widths, keepdims=0), 1)
+            cells = g.op("Min", g.op("Add", starts, steps), lasts)  # a short one repeats its last
+            y = self.reduced(g, g.op("Gather", y, cells, axis=axis), axis, x.rank, steps, widths)
+        return self.in_layout(g, y)
+
+    def reduced(self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str) -> str:
+        return g.op("ReduceMax", windows, [axis + 1], keepdims=0)
+
+
+class _AdaptiveAvgPool(_AdaptivePool):
+    def reduced(self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str) -> str:
+        def lined_up(table: str) -> str:
+            later = list(range(2, rank - axis + 1))
+            return g.op("Unsqueeze", table, later) if later else table
+
+        inside = g.op("Where", lined_up(g.op("Less", steps, widths)), windows, g.constant(0, windows))
+        shares = g.op("Div", inside, g.op("CastLike", lined_up(widths), windows))
+        return g.op("ReduceSum", shares, [axis + 1], keepdims=0)
 
 
 class MaxPool1D(_MaxPool):
@@ -144,3 +184,39 @@ class GlobalAvgPool3D(_GlobalPool):
 
     layout: Layout3D = "NCDHW"
     op_type = "GlobalAveragePool"
+
+
+class AdaptiveMaxPool1D(_AdaptivePool):
+    """The largest value of windows that fit any input. (N, C, W) → (N, C, output_size)."""
+
+    layout: Layout1D = "NCW"
+
+
+class AdaptiveMaxPool2D(_AdaptivePool):
+    """The largest value of windows that fit any input. (N, C, H, W) → (N, C, *output_size)."""
+
+    layout: Layout2D = "NCHW"
+
+
+class AdaptiveMaxPool3D(_AdaptivePool):
+    """The largest value of windows that fit any input. (N, C, D, H, W) → (N, C, *output_size)."""
+
+    layout: Layout3D = "NCDHW"
+
+
+class AdaptiveAvgPool1D(_AdaptiveAvgPool):
+    """The mean of windows that fit any input. (N, C, W) → (N, C, output_size)."""
+
+    layout: Layout1D = "NCW"
+
+
+class AdaptiveAvgPool2D(_AdaptiveAvgPool):
+    """The mean of windows that fit any input. (N, C, H, W) → (N, C, *output_size)."""
+
+    layout: Layout2D = "NCHW"
+
+
+class AdaptiveAvgPool3D(_AdaptiveAvgPool):
+    """The mean of windows that fit any input. (N, C, D, H, W) → (N, C, *output_size)."""
+
+    layout: Layout3D = "NCDHW"

@@ -1,5 +1,6 @@
 """Any ONNX operator as a layer."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from workbench.engine import dtypes, nodes, registry
+from workbench.engine import bodies, dtypes, nodes
 from workbench.graph.arguments import plain
 from workbench.graph.layer import Layer
 from workbench.graph.lowering import OPSET, Lowering
@@ -77,10 +78,11 @@ class Op(Layer):
             return None
         return nodes.schema_of(self.op_type, self.opset, self.domain)
 
-    def missing_operators(self, functions: Collection[tuple[str, str]]) -> Sequence[str]:
-        if self.wrong_argument() or registry.find(self.op_type, self.domain):
+    def missing_operators(self, functions: nodes.Functions) -> Sequence[str]:
+        if self.wrong_argument():
             return ()
-        return [f"{self.domain}.{self.op_type}".lstrip(".")]
+        inner = (nodes.operators_in(graph.node) for graph in nodes.subgraphs_of(self.attributes))
+        return bodies.missing([(self.domain, self.op_type), *itertools.chain(*inner)], functions)
 
     def constant_type(self, position: int, inputs: Sequence[Spec | None]) -> dtypes.DType | None:
         if not (schema := self._schema) or not schema.inputs:
@@ -131,13 +133,14 @@ class Op(Layer):
             raise Mismatch(self._refusal(schema, inputs, error)) from None
 
     def _checked_schema(self) -> onnx.defs.OpSchema:
-        if not nodes.OLDEST_OPSET <= self.opset <= nodes.NEWEST_OPSET:
+        schema, oldest = self._schema, nodes.schema_of(self.op_type, nodes.OLDEST_OPSET)
+        is_outdated = schema and oldest and schema.since_version < oldest.since_version
+        if is_outdated or not 0 < self.opset <= nodes.NEWEST_OPSET:
             raise Mismatch(
                 f"is of opset {self.opset}, but the engine runs opsets {nodes.OLDEST_OPSET} to "
                 f"{nodes.NEWEST_OPSET}. Convert the model with onnx.version_converter, or upgrade "
                 "the onnx package."
             )
-        schema = self._schema
         if schema is None:
             known = sorted({s.name for s in onnx.defs.get_all_schemas() if not s.domain})
             advice = suggestion(self.op_type, known)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.backends.engine import Step
+from workbench.engine.nodes import Functions
 from workbench.graph.parameters import Frozen
 from workbench.worker.budget import Key
 from workbench.worker.records import Settings
@@ -14,6 +15,7 @@ from workbench.worker.records import Settings
 class Job:
     settings: Settings
     steps: Sequence[Step]
+    functions: Functions
     inputs: Mapping[str, Any]
     tokens: Mapping[str, int]  # each parameter's identity, so that it crosses only once
     new_parameters: Mapping[int, Frozen]

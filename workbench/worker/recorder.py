@@ -11,6 +11,7 @@ from typing import Any
 
 from workbench import memory
 from workbench.backends.engine import Step, plan
+from workbench.engine.nodes import function_table
 from workbench.wording import byte_size
 from workbench.worker import pool, stacks, wire
 from workbench.worker.budget import Key, Tensors
@@ -88,6 +89,7 @@ def _job(
     return Job(
         settings=settings,
         steps=steps,
+        functions=function_table(snapshot.graph.functions),
         inputs=snapshot.inputs,
         tokens={name: id(value) for name, value in snapshot.parameters.items()},
         new_parameters=new,

@@ -78,7 +78,9 @@ class Server:
 
     def _run(self, job: Job) -> str:
         settings = job.settings
-        executor = Executor(open_device(settings.device), precision=settings.precision)
+        executor = Executor(
+            open_device(settings.device), precision=settings.precision, functions=job.functions
+        )
 
         def fetch(name: str) -> Any:
             if name in job.inputs:

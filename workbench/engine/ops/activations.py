@@ -121,7 +121,10 @@ def softmax(x: Array, *, axis: int = -1) -> Array:
 @primitive([lambda dy, y, x, axis: dy - xp.exp(y) * dy.sum(axis=axis, keepdims=True)])
 def log_softmax(x: Array, *, axis: int = -1) -> Array:
     shifted = _below_peak(x, axis)
-    return shifted - xp.log(xp.exp(shifted).sum(axis=axis, keepdims=True))
+    # The peak's own 1 stays out of the sum, or it would swallow a tiny remainder.
+    peaks = (shifted == 0).astype(x.dtype)
+    others = (xp.exp(shifted) - peaks).sum(axis=axis, keepdims=True)
+    return shifted - xp.log1p(others + (peaks.sum(axis=axis, keepdims=True) - 1))
 
 
 @primitive()

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.engine.devices import HostArray
+from workbench.engine import dtypes
+from workbench.engine.devices import Array, HostArray
 from workbench.engine.nodes import densify
 from workbench.engine.registry import Ints, primitive
 
@@ -29,3 +30,9 @@ def constant_of_shape(shape: Ints, *, value: HostArray | None = None) -> HostArr
 def range_(start: HostArray, limit: HostArray, delta: HostArray, *, stash_type: int = 1) -> Any:
     count = math.ceil((limit.item() - start.item()) / delta.item())
     return start.reshape(()) + np.arange(max(count, 0), dtype=start.dtype) * delta.reshape(())
+
+
+@primitive(widens=False)
+def eye_like(x: Array, *, dtype: int | None = None, k: int = 0) -> HostArray:
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, dtypes.from_onnx(dtype) if dtype else x.dtype)

@@ -132,3 +132,15 @@ def conv_transpose(
     image = tuple(max(0, full - sum(w)) for full, w in zip(uncropped, widths, strict=True))
     window = Window(image, grid, kernel, strides, dilations, tuple(widths))
     return _with_bias(_spread(x, weight, window, group), bias)
+
+
+@differentiable(lambda dy, y, columns, window: window.patches(dy).reshape(columns.shape))
+def _overlaid(columns: Array, window: Window) -> Array:
+    layers = (columns[:, :, cell] for cell in range(columns.shape[2]))
+    return window.overlay(layers, columns.shape[:2], columns.dtype)
+
+
+@composite()
+def col2im(x: Array, image_shape: Ints, block_shape: Ints, **geometry: Any) -> Array:
+    window, cells = Window.over(image_shape, block_shape, **geometry), math.prod(block_shape)
+    return _overlaid(x.reshape(x.shape[0], x.shape[1] // cells, cells, *window.grid), window)

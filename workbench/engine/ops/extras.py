@@ -31,6 +31,8 @@ def call(
     dtype: dtypes.DType | None,
 ) -> Array:
     """A Lambda layer. Its functions get copies, so that editing in place spoils nothing."""
+    if not isinstance(functions, bytes):  # which no file's attribute is, so no file gets past here
+        raise WorkbenchError("Only a Lambda layer can call a function.")
     function, gradient = pickle.loads(functions)
     arrays = [untraced(operand) for operand in operands]
     y = _as_result(function(*(array.copy() for array in arrays)), arrays[0])

@@ -51,6 +51,8 @@ def tuple_index(shape: Ints, indices: Array, batch_dims: int = 0) -> tuple[Array
 
 @composite(widens=False)
 def gather_nd(x: Array, indices: Array, *, batch_dims: int = 0) -> Array:
+    if not indices.shape[-1]:  # an empty coordinate stands for all of the tensor
+        x, indices = x[along(batch_dims, None)], xp.zeros((*indices.shape[:-1], 1), xp.int64)
     return x[tuple_index(x.shape, indices, batch_dims)]
 
 

@@ -1,12 +1,17 @@
 """Normalisation."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from workbench.engine import dtypes
-from workbench.engine.arrays import axis_of, mean, per_channel
-from workbench.engine.devices import Array
-from workbench.engine.ops.arithmetic import sqrt
-from workbench.engine.registry import composite
+from workbench.engine.arrays import along, axis_of, mean, pad_constant, per_channel
+from workbench.engine.devices import Array, xp
+from workbench.engine.ops.arithmetic import pow_, sqrt
+from workbench.engine.ops.logic import where
+from workbench.engine.ops.reductions import reduce_l1, reduce_l2
+from workbench.engine.registry import OWN_DOMAIN, Ints, composite
+from workbench.engine.tape import untraced
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
@@ -58,3 +63,65 @@ def layer_normalization(
     y = centred * inverse * scale
     stash = dtypes.from_onnx(stash_type)
     return y if bias is None else y + bias, centre.astype(stash), inverse.astype(stash)
+
+
+@composite()
+def rms_normalization(
+    x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Array:
+    y = x / sqrt(mean(x * x, range(axis_of(axis, x.ndim), x.ndim)) + epsilon)
+    return y.astype(scale.dtype, copy=False) * scale
+
+
+@composite()
+def group_normalization(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Array:
+    size = x.shape[1] // num_groups * math.prod(x.shape[2:])
+    _, centred, variance = _moments(x.reshape(x.shape[0], num_groups, size), [2])
+    y = (centred / sqrt(variance + epsilon)).reshape(x.shape)
+    return y * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+
+
+@composite(domain=OWN_DOMAIN, widens=False)
+def group_normalization_by_group(x: Array, scale: Array, bias: Array, **options: Any) -> Array:
+    """Before opset 21, the scale and the bias had a value for each group."""
+    groups = xp.arange(x.shape[1]) * scale.shape[0] // x.shape[1]
+    return group_normalization(x, scale[groups], bias[groups], **options)
+
+
+@composite()
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    _, centred, variance = _moments(x, range(2, x.ndim))
+    gain = per_channel(scale, x.ndim) / sqrt(variance + epsilon)
+    return centred * gain + per_channel(bias, x.ndim)
+
+
+@composite()
+def mean_variance_normalization(
+    x: Array, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Array:
+    _, centred, variance = _moments(x, axes or range(x.ndim))
+    return centred / (sqrt(variance) + epsilon)
+
+
+@composite()
+def lp_normalization(x: Array, *, axis: int = -1, p: int = 2) -> Array:
+    norm = (reduce_l1 if p == 1 else reduce_l2)(x, [axis])
+    return x / where(untraced(norm) == 0, 1, norm)
+
+
+@composite()
+def lrn(
+    x: Array, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Array:
+    widths = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    squares = pad_constant(x * x, widths)
+    total = sum(squares[along(1, slice(start, start + x.shape[1]))] for start in range(size))
+    return x / pow_(bias + alpha / size * total, xp.asarray(beta))

@@ -7,6 +7,7 @@ from typing import Any
 from workbench.engine import dtypes
 from workbench.engine.arrays import mean, pad_constant
 from workbench.engine.devices import Array, xp
+from workbench.engine.ops.arithmetic import abs_
 from workbench.engine.ops.reductions import reduce_max
 from workbench.engine.registry import Ints, composite
 from workbench.engine.tape import differentiable, untraced
@@ -87,3 +88,24 @@ def global_average_pool(x: Array) -> Array:
 @composite()
 def global_max_pool(x: Array) -> Array:
     return reduce_max(x, range(2, x.ndim), noop_with_empty_axes=1)
+
+
+@differentiable(lambda dy, y, total, p: xp.where(total == 0, 0, dy * y / (p * total)))
+def _root(total: Array, p: float) -> Array:
+    return total ** (1 / p)
+
+
+@differentiable(lambda dy, y, x, p: dy * p * x ** (p - 1))
+def _power(x: Array, p: float) -> Array:
+    return x**p
+
+
+@composite()
+def lp_pool(x: Array, *, kernel_shape: Ints, p: int = 2, **geometry: Any) -> Array:
+    window = Window.over(x.shape[2:], kernel_shape, **geometry)
+    return _root(_window_sum(_power(abs_(x), p), window), p)
+
+
+@composite()
+def global_lp_pool(x: Array, *, p: int = 2) -> Array:
+    return _root(_power(abs_(x), p).sum(axis=tuple(range(2, x.ndim)), keepdims=True), p)

@@ -96,3 +96,22 @@ def split(
     sizes = split or [-(-x.shape[axis] // output_count)] * output_count
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple(x[along(axis, slice(start, stop))] for start, stop in edges)
+
+
+@composite(widens=False)
+def depth_to_space(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    (count, channels, height, width), b = x.shape, blocksize
+    depth = channels // b**2
+    if mode == "DCR":
+        blocks = x.reshape(count, b, b, depth, height, width).transpose((0, 3, 4, 1, 5, 2))
+    else:
+        blocks = x.reshape(count, depth, b, b, height, width).transpose((0, 1, 4, 2, 5, 3))
+    return blocks.reshape(count, depth, height * b, width * b)
+
+
+@composite(widens=False)
+def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
+    (count, channels, height, width), b = x.shape, blocksize
+    blocks = x.reshape(count, channels, height // b, b, width // b, b)
+    blocks = blocks.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return blocks.reshape(count, channels * b * b, height // b, width // b)

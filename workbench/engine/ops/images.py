@@ -1,0 +1,25 @@
+"""Decoding image files."""
+
+import io
+
+import numpy as np
+
+from workbench.engine.arrays import chosen
+from workbench.engine.devices import HostArray
+from workbench.engine.registry import primitive
+
+_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
+
+
+@primitive()
+def image_decoder(data: HostArray, *, pixel_format: str = "RGB") -> HostArray:
+    """(height, width, channels). As ONNX asks, what cannot be decoded gives an empty image."""
+    from PIL import Image
+
+    mode = chosen({"RGB": "RGB", "BGR": "RGB", "Grayscale": "L"}, pixel_format, "pixel_format")
+    try:
+        image = Image.open(io.BytesIO(data.tobytes()), formats=_FORMATS).convert(mode)
+    except OSError:
+        return np.zeros((0, 0, len(mode)), np.uint8)
+    pixels = np.atleast_3d(np.asarray(image))
+    return pixels[..., ::-1] if pixel_format == "BGR" else pixels

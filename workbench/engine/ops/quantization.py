@@ -1,0 +1,182 @@
+"""Quantised numbers, and arithmetic on them. All of it runs on the host."""
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench.engine import dtypes
+from workbench.engine.arrays import axis_of, per_channel
+from workbench.engine.devices import HostArray
+from workbench.engine.ops.casting import converted
+from workbench.engine.ops.convolution import conv
+from workbench.engine.registry import Ints, primitive
+from workbench.errors import WorkbenchError
+
+
+def _spread(values: HostArray, x: HostArray, axis: int, block_size: int) -> HostArray:
+    """A scale or a zero point, for the whole tensor, for each slice or for each block."""
+    if values.size == 1:
+        return values.reshape(())
+    axis = axis_of(axis, x.ndim)
+    if block_size:
+        return values.take(np.arange(x.shape[axis]) // block_size, axis)
+    return per_channel(values, x.ndim, axis)
+
+
+def _rounded(values: HostArray, zero: Any, dtype: dtypes.DType) -> HostArray:
+    limits = ml_dtypes.iinfo(dtype)
+    shifted = np.rint(values.astype(np.float64)) + np.asarray(zero).astype(np.float64)
+    return np.asarray(np.clip(shifted, limits.min, limits.max)).astype(np.int64).astype(dtype)
+
+
+@primitive(widens=False)
+def quantize_linear(
+    x: HostArray,
+    scale: HostArray,
+    zero: HostArray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> HostArray:
+    zero = np.zeros((), dtypes.from_onnx(output_dtype or 2)) if zero is None else zero
+    working = dtypes.from_onnx(precision) if precision else scale.dtype
+    if working.itemsize < 2 or not dtypes.is_float(working):
+        working = np.dtype(np.float32)
+    scaled = np.asarray(x.astype(working) / _spread(scale, x, axis, block_size).astype(working))
+    zero = _spread(zero, x, axis, block_size)
+    if not dtypes.is_float(zero.dtype):
+        return _rounded(scaled, zero, zero.dtype)
+    shifted = np.where(zero == 0, scaled, scaled + zero.astype(working)).astype(np.float32)
+    return converted(shifted, zero.dtype, saturate)
+
+
+@primitive(widens=False)
+def dequantize_linear(
+    x: HostArray,
+    scale: HostArray,
+    zero: HostArray | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> HostArray:
+    values = x.astype(np.float32)
+    if zero is not None:
+        values = values - _spread(zero, x, axis, block_size).astype(np.float32)
+    values = values * _spread(scale, x, axis, block_size).astype(np.float32)
+    return values.astype(dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype)
+
+
+@primitive()
+def dynamic_quantize_linear(x: HostArray) -> tuple[HostArray, ...]:
+    low, high, uint8 = x.min(initial=0), x.max(initial=0), np.dtype(np.uint8)
+    scale = np.asarray((high - low) / 255 if high > low else 1, np.float32)
+    zero = _rounded(-low / scale, 0, uint8)
+    return _rounded(x / scale, zero, uint8), scale, zero
+
+
+def _centred(x: HostArray, zero: HostArray | None, axis: int) -> HostArray:
+    """In float64, which holds these sums exactly and, unlike integers, runs on BLAS."""
+    return x.astype(np.float64) - (
+        0 if zero is None else _lined_up(zero, x, axis).astype(np.float64)
+    )
+
+
+def _lined_up(values: HostArray, x: HostArray, axis: int) -> HostArray:
+    return _spread(values, x, axis, 0) if values.ndim == 1 else values
+
+
+@primitive()
+def mat_mul_integer(
+    a: HostArray, b: HostArray, a_zero: HostArray | None = None, b_zero: HostArray | None = None
+) -> HostArray:
+    return (_centred(a, a_zero, -2) @ _centred(b, b_zero, -1)).astype(np.int64).astype(np.int32)
+
+
+@primitive()
+def conv_integer(
+    x: HostArray,
+    weight: HostArray,
+    x_zero: HostArray | None = None,
+    weight_zero: HostArray | None = None,
+    **geometry: Any,
+) -> HostArray:
+    y = conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **geometry)
+    return y.astype(np.int64).astype(np.int32)
+
+
+def _requantized(total: HostArray, gain: HostArray, zero: HostArray) -> HostArray:
+    if dtypes.is_float(zero.dtype):
+        return converted(total * gain + zero.astype(np.float64), zero.dtype)
+    return _rounded(total * gain, zero, zero.dtype)
+
+
+@primitive()
+def q_linear_mat_mul(
+    a: HostArray,
+    a_scale: HostArray,
+    a_zero: HostArray,
+    b: HostArray,
+    b_scale: HostArray,
+    b_zero: HostArray,
+    y_scale: HostArray,
+    y_zero: HostArray,
+) -> HostArray:
+    gain = _lined_up(a_scale, a, -2) * _lined_up(b_scale, b, -1) / y_scale
+    return _requantized(_centred(a, a_zero, -2) @ _centred(b, b_zero, -1), gain, y_zero)
+
+
+@primitive()
+def q_linear_conv(
+    x: HostArray,
+    x_scale: HostArray,
+    x_zero: HostArray,
+    weight: HostArray,
+    weight_scale: HostArray,
+    weight_zero: HostArray,
+    y_scale: HostArray,
+    y_zero: HostArray,
+    bias: HostArray | None = None,
+    **geometry: Any,
+) -> HostArray:
+    total = conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias, **geometry)
+    return _requantized(total, x_scale * _lined_up(weight_scale, total, 1) / y_scale, y_zero)
+
+
+def _bits(data: HostArray, width: int) -> HostArray:
+    fields = data[..., None] >> np.arange(0, 8, width, dtype=np.uint8) & (2**width - 1)
+    return fields.reshape(len(data), -1).astype(np.float32)
+
+
+# The formats that the gguf package does not decode: a block's fields, and its integers.
+_PLAIN_BLOCKS: dict[str, tuple[list[Any], Any]] = {
+    "Q8_1": ([("scale", "<f2"), ("sum", "<f2"), ("codes", "i1", 32)], lambda codes: codes),
+    "Q8_K": ([("scale", "<f4"), ("codes", "i1", 256), ("sums", "<i2", 16)], lambda codes: codes),
+    "Q1_0": ([("scale", "<f2"), ("codes", "u1", 16)], lambda codes: 2 * _bits(codes, 1) - 1),
+    "Q2_0": ([("scale", "<f2"), ("codes", "u1", 16)], lambda codes: _bits(codes, 2) - 1),
+}
+
+
+@primitive()
+def dequantize_packed(
+    x: HostArray, *, format: str, shape: Ints, output_dtype: int = 1
+) -> HostArray:
+    import gguf  # slow to import, and seldom needed
+
+    name, dtype = format.removeprefix("gguf:").upper(), dtypes.from_onnx(output_dtype)
+    if not math.prod(shape) and not x.size:
+        return np.zeros(shape, dtype)
+    if name in _PLAIN_BLOCKS:
+        fields, integers = _PLAIN_BLOCKS[name]
+        blocks = np.frombuffer(x.tobytes(), fields)
+        values = blocks["scale"].astype(np.float32)[:, None] * integers(blocks["codes"])
+    elif name in gguf.GGMLQuantizationType.__members__:
+        values = gguf.dequantize(np.array(x), gguf.GGMLQuantizationType[name])
+    else:
+        raise WorkbenchError(f'There is no packed format "{format}".')
+    return values.reshape(shape).astype(dtype)

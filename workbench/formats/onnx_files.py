@@ -1,0 +1,114 @@
+"""ONNX models on disk: binary or text, with their large tensors inside or in a file beside them."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PureWindowsPath
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from workbench import memory
+from workbench.errors import WorkbenchError
+from workbench.formats import disk
+from workbench.wording import byte_size
+
+MAX_NESTING = 100
+_LARGEST_MODEL = 2 * 10**9  # protobuf cannot hold more
+_SMALLEST_EXTERNAL = 1024
+
+
+def _is_text(file: Path) -> bool:
+    return file.suffix.lower() == ".onnxtxt"
+
+
+def _tensors(graph: onnx.GraphProto, more: Iterable[onnx.NodeProto] = ()) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    sparse = list(graph.sparse_initializer)
+    for attribute in (attribute for node in (*graph.node, *more) for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            sparse.append(attribute.sparse_tensor)
+        yield from (*attribute.tensors, *(_tensors(attribute.g) if attribute.HasField("g") else ()))
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
+
+
+def read(file: Path) -> onnx.ModelProto:
+    disk.check_readable(file, min(memory.tensor_limit(), 2**31))
+    try:
+        model = _parsed(file) if _is_text(file) else onnx.ModelProto.FromString(file.read_bytes())
+    except DecodeError:
+        raise WorkbenchError("It is not an ONNX model, or it is cut short.") from None
+    room = memory.tensor_limit()
+    for tensor in _tensors(model.graph, (n for function in model.functions for n in function.node)):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            room -= _fetch(tensor, file, room)
+    return model
+
+
+def _parsed(file: Path) -> onnx.ModelProto:
+    try:
+        text = file.read_text("utf-8-sig")
+    except UnicodeError:
+        raise WorkbenchError("It is not UTF-8 text. Save it as UTF-8.") from None
+    # The parser recurses in native code, where running out of stack would kill the kernel.
+    marks = re.findall(r'"(?:\\.|[^"\\])*"|#.*|([{}()])', text, re.ASCII)
+    depths = itertools.accumulate(1 if mark in "{(" else -1 for mark in marks if mark)
+    if max(depths, default=0) > MAX_NESTING:
+        raise WorkbenchError(f"It nests brackets more than {MAX_NESTING} deep.")
+    try:
+        return onnx.parser.parse_model(text)
+    except Exception as error:  # its numbers fail with other errors than its syntax does
+        reason = error.args[0] if error.args else ""
+        reason = reason.decode(errors="replace") if isinstance(reason, bytes) else str(reason)
+        raise WorkbenchError(f"It is not in ONNX's text syntax: {reason[:400]}") from None
+
+
+def _fetch(tensor: onnx.TensorProto, file: Path, room: int) -> int:
+    """Brings a tensor's bytes into the model, and returns their number."""
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    name = str(fields.get("location", ""))
+    source = file.parent / name.replace("\0", "")
+    # A hub's cache links both the model and its data into one folder of blobs.
+    homes = (file.parent.resolve(), file.resolve().parent)
+    if PureWindowsPath(name).anchor or not any(map(source.resolve().is_relative_to, homes)):
+        raise WorkbenchError(f'Its external data, "{name}", must lie inside the model\'s folder.')
+    if not source.is_file():
+        raise WorkbenchError(f'Its external data, "{name}", is not beside it. Copy that file too.')
+    size = source.stat().st_size
+    if size:
+        disk.check_readable(source, size)
+    offset, length = (str(fields.get(key, "")) for key in ("offset", "length"))
+    if not re.fullmatch(r"\d{0,19},\d{0,19}", f"{offset},{length}"):
+        raise WorkbenchError(f'The offset or the length of tensor "{tensor.name}" is no number.')
+    start = int(offset or 0)
+    count = int(length) if length else size - start
+    if not 0 <= count <= size - start:
+        raise WorkbenchError(f'Its external data, "{name}", is cut short. Copy that file again.')
+    if count > room:
+        raise WorkbenchError(f"Its data is past the limit of {byte_size(memory.tensor_limit())}.")
+    with source.open("rb") as stream:
+        stream.seek(start)
+        tensor.raw_data = stream.read(count)
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+    return count
+
+
+def write(model: onnx.ModelProto, file: Path, external_data: bool) -> None:
+    """Large tensors go to NAME.data if that is asked for, or if the model cannot hold them."""
+    large = [x for x in model.graph.initializer if len(x.raw_data) >= _SMALLEST_EXTERNAL]
+    with contextlib.ExitStack() as files:  # neither replaces an old file until both are written
+        draft = files.enter_context(disk.replacing(file))
+        if large and (external_data or sum(len(x.raw_data) for x in large) > _LARGEST_MODEL):
+            name = f"{file.name}.data"
+            with files.enter_context(disk.replacing(file.with_name(name))).open("wb") as stream:
+                for tensor in large:
+                    place = stream.seek(0, os.SEEK_CUR)
+                    external_data_helper.set_external_data(tensor, name, place, stream.write(tensor.raw_data))
+                    tensor.ClearField("raw_data")
+        draft.write_bytes(onnx.printer.to_text(model).encode() if _is_text(file) else model.SerializeToString())
