@@ -16,4 +16,4 @@ dependencies:
   - scipy>=1.13
   - pip
   - pip:
-      - --editable .  # also brings onnx, of which conda-forge may lack a recent enough build
+      - --editable .  # also brings gguf and onnx, of which conda-forge may lack a recent enough build

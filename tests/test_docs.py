@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import workbench as wb
+from docs import reference
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = {
@@ -18,3 +19,7 @@ def test_the_code_samples_run(page, tmp_path, monkeypatch):
     (tmp_path / "samples.py").write_text("\n".join(SAMPLES[page]), "utf-8")
     result = wb.isolate("samples.py", stream=False)
     assert result.status == "ok", result
+
+
+def test_the_reference_is_up_to_date():
+    assert (ROOT / "docs" / "reference.md").read_text("utf-8") == reference.page()

@@ -11,8 +11,8 @@ from workbench.graph.network import Network, Sequential
 from workbench.graph.values import Input
 from workbench.isolation import isolate
 from workbench.runs import Run, run
-from workbench.torch_import import from_torch
 from workbench.sources import to_source
+from workbench.torch_import import from_torch
 
 if TYPE_CHECKING:
     from workbench.ui.bench import Workbench
@@ -27,12 +27,12 @@ __all__ = [
     "Workbench",
     "WorkbenchError",
     "from_torch",
-    "to_source",
     "isolate",
     "load",
     "nn",
     "run",
     "save",
+    "to_source",
 ]
 
 

@@ -79,3 +79,20 @@ def test_initialisers_draw_what_their_formulas_say(init, mean, std):
 
 def test_an_absurd_shape_tensor_does_not_hang_inference():
     assert nn.Op("Expand")(wb.Input("x", (1,)), wb.Input("shape", (2**60,), "int64")).shape is None
+
+
+def test_a_block_names_its_parts_and_shares_them_when_used_twice():
+    block = nn.Sequential(nn.Residual(nn.Dense(2, name="fc"), name="res"), name="stage")
+    x = wb.Input("x", (1, 2))
+    net = wb.Network(block(block(x)), init=nn.init.One())
+    assert list(net.params) == ["stage.res.fc.weight", "stage.res.fc.bias"]
+    run = wb.run(net, [[1, 2]])
+    assert (run["stage"].tolist(), run.output.tolist()) == ([[4, 5]], [[13, 14]])
+
+
+def test_attention_returns_its_weights_and_blames_a_closed_mask():
+    x, keep = wb.Input("x", (2, 3, 4)), wb.Input("keep", (2, 3), "bool")
+    net = wb.Network(nn.MultiHeadAttention(2, return_weights=True, name="a")(x, mask=keep))
+    run = wb.run(net, {"x": np.ones((2, 3, 4)), "keep": [[1, 1, 0], [0, 0, 0]]})
+    assert run.outputs["a:1"][0, 0, 0].tolist() == [0.5, 0.5, 0]
+    assert [(f.kind, f.layer, f.cause) for f in run.findings] == [("nan", "a", "keep")]

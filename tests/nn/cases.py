@@ -1,5 +1,7 @@
 """Each layer with sample inputs, and the same computation in PyTorch."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -131,4 +133,96 @@ case(
     nn.KLDivLoss(),
     [ROWS, CHANCES],
     lambda y, t: F.kl_div(y.log_softmax(-1), t, reduction="batchmean"),
+)
+
+case(nn.Multiply(), [LINE, normal(4, 1)], torch.mul)
+case(nn.SiLU(), ROWS, F.silu)
+case(nn.PReLU(), ROWS, F.prelu)
+case(nn.PReLU(in_channels=4), IMAGE, F.prelu)
+case(nn.GroupNorm(2), IMAGE, lambda x, g, b: F.group_norm(x, 2, g, b))
+case(nn.InstanceNorm(), IMAGE, lambda x, b: F.instance_norm(x, bias=b))
+case(nn.RMSNorm(), LINE, lambda x, g: F.rms_norm(x, (9,), g, 1e-6))
+
+for n, sample in enumerate((LINE, IMAGE, VOLUME), 1):
+    for kind in ("Avg", "Max"):
+        function, size = getattr(F, f"adaptive_{kind.lower()}_pool{n}d"), (4, 7, 3)[:n]
+        case(
+            getattr(nn, f"Adaptive{kind}Pool{n}D")(size),
+            sample,
+            partial(function, output_size=size),
+        )
+case(nn.Upsample(), IMAGE, partial(F.interpolate, scale_factor=2))
+case(nn.Upsample(1.5, "linear"), LINE, partial(F.interpolate, scale_factor=1.5, mode="linear"))
+case(
+    nn.Upsample(mode="bicubic", size=(9, 4), align_corners=True),
+    IMAGE,
+    partial(F.interpolate, size=(9, 4), mode="bicubic", align_corners=True),
+)
+case(nn.Pad(2, value=7), IMAGE, lambda x: F.pad(x, (2, 2, 2, 2), value=7))
+case(nn.Pad((1, (0, 3)), "reflect"), IMAGE, lambda x: F.pad(x, (0, 3, 1, 1), "reflect"))
+case(nn.Pad(2, "wrap"), LINE, lambda x: F.pad(x, (2, 2), "circular"))
+case(nn.PixelShuffle(2), IMAGE, lambda x: F.pixel_shuffle(x, 2))
+case(nn.PixelShuffle(2), LINE, lambda x: x.reshape(2, 2, 2, 9).mT.reshape(2, 2, 18))
+case(nn.Slice(-2, 1, -2, axis=2), LINE, lambda x: x[:, :, [7, 5, 3]])
+
+TOKENS, MEMORY = normal(2, 3, 6), normal(2, 4, 5, seed=1)
+KEEP = np.array([[True, True, False], [True, True, True]])
+
+
+def attended(query, key, value, parameters, **masks):
+    q, q_bias, k, k_bias, v, v_bias, out, out_bias = parameters
+    projections = F.linear(query, q, q_bias), F.linear(key, k, k_bias), F.linear(value, v, v_bias)
+    heads = (x.unflatten(2, (2, -1)).transpose(1, 2) for x in projections)
+    mixed = F.scaled_dot_product_attention(*heads, **masks)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out, out_bias)
+
+
+def encoded(p, x, keep=None, *, norm_first=False):
+    layer = torch.nn.TransformerEncoderLayer(6, 2, 8, 0, batch_first=True, norm_first=norm_first)
+    weights = {}
+    for what, norm in (("weight", "gamma"), ("bias", "beta")):
+        parts = [p[f"b.attention.{part}_{what}"] for part in ("query", "key", "value")]
+        weights |= {
+            f"self_attn.in_proj_{what}": torch.cat(parts),
+            f"self_attn.out_proj.{what}": p[f"b.attention.out_{what}"],
+            f"linear1.{what}": p[f"b.expand.{what}"],
+            f"linear2.{what}": p[f"b.project.{what}"],
+            **{f"norm{i}.{what}": p[f"b.norm{i}.{norm}"] for i in (1, 2)},
+        }
+    return torch.func.functional_call(layer, weights, (x, None, None if keep is None else ~keep))
+
+
+def positions(x):
+    angles = torch.arange(3)[:, None] / 10000 ** (torch.arange(0, 6, 2) / 6)
+    return x + torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+
+
+case(
+    nn.MultiHeadAttention(2, causal=True),
+    TOKENS,
+    lambda x, *p: attended(x, x, x, p, is_causal=True),
+)
+case(nn.MultiHeadAttention(2), [TOKENS, MEMORY], lambda x, y, *p: attended(x, y, y, p))
+case(
+    nn.MultiHeadAttention(2),
+    [TOKENS, TOKENS, TOKENS, KEEP],
+    lambda x, y, z, keep, *p: attended(x, y, z, p, attn_mask=keep[:, None, None]),
+)
+case(nn.PositionalEncoding(), TOKENS, positions)
+CASES += [
+    (nn.TransformerEncoderBlock(2, 8, name="b"), [TOKENS, KEEP], encoded, {}),
+    (
+        nn.TransformerEncoderBlock(2, 8, norm_first=True, name="b"),
+        [TOKENS],
+        partial(encoded, norm_first=True),
+        {},
+    ),
+]
+case(nn.Sequential(nn.Dense(2), nn.Tanh()), ROWS, lambda x, w, b: F.linear(x, w, b).tanh())
+case(
+    nn.Residual(
+        nn.Residual(nn.Dense(5)), nn.Dense(2), shortcut=nn.Slice(0, 2, axis=1), activation="relu"
+    ),
+    ROWS,
+    lambda x, w, b, v, c: (F.linear(x + F.linear(x, w, b), v, c) + x[:, :2]).relu(),
 )

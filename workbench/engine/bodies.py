@@ -85,8 +85,19 @@ def missing(operators: Iterable[tuple[str, str]], functions: Functions) -> list[
         if function := functions.get((domain, op_type)):
             seen += [x for x in dict.fromkeys(nodes.operators_in(function.node)) if x not in seen]
         elif domain or not (
-            registry.find(newest_name(op_type))
-            or _has_body(nodes.schema_of(op_type, nodes.NEWEST_OPSET))
+            is_native(op_type) or _has_body(nodes.schema_of(op_type, nodes.NEWEST_OPSET))
         ):
             names.append(f"{domain}.{op_type}".lstrip("."))
     return names
+
+
+def is_native(op_type: str) -> bool:
+    """Whether the engine has a function of its own for it, and does not expand ONNX's."""
+    return registry.find(newest_name(op_type)) is not None
+
+
+def has_gradient(op_type: str) -> bool:
+    if operator := registry.find(newest_name(op_type)):
+        return operator.has_gradient
+    schema: Any = nodes.schema_of(op_type, nodes.NEWEST_OPSET)
+    return "tensor(float)" in schema.inputs[0].types

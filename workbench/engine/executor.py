@@ -62,7 +62,7 @@ class Executor:
         return [values.get(name) for name in body.outputs]
 
     def _apply(self, node: Node, values: Values) -> Sequence[Any]:
-        operands = [values[name] if name else None for name in node.inputs]
+        operands: list[Any] = [values[name] if name else None for name in node.inputs]
         operator = registry.find(node.op_type, node.domain)
         if operator is None or (node.domain, node.op_type) in self.functions:
             return self.call(bodies.of_call(node, operands, self.functions), operands, {})

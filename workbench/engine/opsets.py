@@ -68,7 +68,7 @@ _UPGRADES: dict[str, tuple[int, Callable[[Node], Node]]] = {
     "Resize": (11, _resize),
     "RoiAlign": (16, _with_default("coordinate_transformation_mode", "output_half_pixel")),
     "Scan": (9, _own("BatchedScan")),
-    "Scatter": (11, lambda node: replace(node, op_type="ScatterElements")),
+    "Scatter": (11, lambda node: replace(node, op_type="ScatterElements", opset=11)),
     "Softmax": (13, _flattening),
     "Upsample": (11, _resize),
 }

@@ -1,15 +1,9 @@
 """A network as an ONNX model: each layer's operators, as they run outside training."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
 import onnx
 
 from workbench.engine import nodes
 from workbench.engine.nodes import Node
-from workbench.engine.opsets import upgrade
-from workbench.engine.registry import OWN_DOMAIN
 from workbench.errors import WorkbenchError
 from workbench.formats.onnx_opsets import in_opset
 from workbench.graph.analysis import Analysis
@@ -33,7 +27,9 @@ def model_of(network: Network, name: str = "network") -> onnx.ModelProto:
 
     protos, taken = [], set(programs)
     for layer in dict.fromkeys([*(node.name for node in analysis.order), *programs]):
-        *helpers, last = (new for old in programs[layer] for new in in_opset(old, opsets[""], layer))
+        *helpers, last = (
+            new for old in programs[layer] for new in in_opset(old, opsets[""], layer)
+        )
         for node in helpers:
             protos.append(nodes.to_proto(node, unique(f"{layer}/{node.op_type}", taken)))
             taken.add(protos[-1].name)
@@ -42,7 +38,9 @@ def model_of(network: Network, name: str = "network") -> onnx.ModelProto:
     ends = (analysis.specs.get(y.name, y) if y.dtype is None else y for y in graph.outputs)
     arrays = network.params.snapshot().items()
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(protos, name, list(map(_described, graph.inputs)), list(map(_described, ends))),
+        onnx.helper.make_graph(
+            protos, name, list(map(_described, graph.inputs)), list(map(_described, ends))
+        ),
         opset_imports=[onnx.helper.make_opsetid(*entry) for entry in opsets.items()],
         functions=graph.functions,
         producer_name="workbench",
@@ -64,7 +62,9 @@ def _program(network: Network, analysis: Analysis, node: LayerNode) -> list[Node
             f"{node.layer.title()} is Python code, which ONNX cannot hold. "
             "Write it with nn.Op layers, or save as .net.json."
         )
-    if node.name not in analysis.owned and (not isinstance(node.layer, Op) or node.layer.wrong_argument()):
+    if node.name not in analysis.owned and (
+        not isinstance(node.layer, Op) or node.layer.wrong_argument()
+    ):
         raise WorkbenchError(f"{network.problems[0]} A .net.json file can hold it as it is.")
     program = analysis.lower(node).nodes
     if isinstance(node.layer, Op):

@@ -25,7 +25,9 @@ def _is_text(file: Path) -> bool:
     return file.suffix.lower() == ".onnxtxt"
 
 
-def _tensors(graph: onnx.GraphProto, more: Iterable[onnx.NodeProto] = ()) -> Iterator[onnx.TensorProto]:
+def _tensors(
+    graph: onnx.GraphProto, more: Iterable[onnx.NodeProto] = ()
+) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     sparse = list(graph.sparse_initializer)
     for attribute in (attribute for node in (*graph.node, *more) for attribute in node.attribute):
@@ -101,6 +103,8 @@ def _fetch(tensor: onnx.TensorProto, file: Path, room: int) -> int:
 
 def write(model: onnx.ModelProto, file: Path, external_data: bool) -> None:
     """Large tensors go to NAME.data if that is asked for, or if the model cannot hold them."""
+    if _is_text(file) and any(function.attribute_proto for function in model.functions):
+        raise WorkbenchError("ONNX's printer drops the defaults of functions. Save it as .onnx.")
     large = [x for x in model.graph.initializer if len(x.raw_data) >= _SMALLEST_EXTERNAL]
     with contextlib.ExitStack() as files:  # neither replaces an old file until both are written
         draft = files.enter_context(disk.replacing(file))
@@ -109,6 +113,10 @@ def write(model: onnx.ModelProto, file: Path, external_data: bool) -> None:
             with files.enter_context(disk.replacing(file.with_name(name))).open("wb") as stream:
                 for tensor in large:
                     place = stream.seek(0, os.SEEK_CUR)
-                    external_data_helper.set_external_data(tensor, name, place, stream.write(tensor.raw_data))
+                    external_data_helper.set_external_data(
+                        tensor, name, place, stream.write(tensor.raw_data)
+                    )
                     tensor.ClearField("raw_data")
-        draft.write_bytes(onnx.printer.to_text(model).encode() if _is_text(file) else model.SerializeToString())
+        draft.write_bytes(
+            onnx.printer.to_text(model).encode() if _is_text(file) else model.SerializeToString()
+        )

@@ -1,14 +1,9 @@
 """An ONNX model as a network: a layer for each node, with nothing tidied."""
 
-import warnings
-from pathlib import Path
-
 import onnx
 
-from workbench import memory
 from workbench.engine import nodes
 from workbench.errors import WorkbenchError
-from workbench.formats import disk
 from workbench.graph.network import Network
 from workbench.graph.specs import Spec
 from workbench.graph.structure import Graph, LayerNode, check_layer_count, unique

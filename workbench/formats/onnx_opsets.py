@@ -25,7 +25,8 @@ def in_opset(node: Node, opset: int, layer: str) -> list[Node]:
             f'Layer "{layer}" is {node.op_type} of opset {node.opset}, and cannot be rewritten in '
             f"the opset {opset} that other layers need. Save as .net.json."
         )
-    attributes, inputs, helpers = dict(changed.attributes), list(changed.inputs), []
+    attributes, inputs = dict(changed.attributes), list(changed.inputs)
+    helpers: list[Node] = []
     if attributes.get("nearest_mode") == "simple":
         attributes["nearest_mode"] = "floor"
     if "num_outputs" in schema.attributes and not any(inputs[1:]) and "split" not in attributes:

@@ -25,7 +25,7 @@ def _fits_safetensors(array: HostArray) -> bool:
 def write(arrays: Mapping[str, HostArray], folder: Path, stem: str) -> str:
     """Returns the name of the file."""
     packed = [name for name, array in arrays.items() if not _fits_safetensors(array)]
-    stored = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    stored = _contiguous(arrays)
     for name in packed:
         proto = onnx.numpy_helper.from_array(arrays[name])
         stored[name] = np.frombuffer(proto.SerializeToString(), np.uint8)
@@ -47,3 +47,17 @@ def read(file: Path) -> dict[str, HostArray]:
     except Exception as error:  # three parsers, each with errors of its own
         raise WorkbenchError(f'"{file.name}" is damaged or cut short ({error}).') from None
     return arrays
+
+
+def write_plain(arrays: Mapping[str, HostArray], file: Path) -> None:
+    """A file that any safetensors reader opens."""
+    for name, array in arrays.items():
+        if not _fits_safetensors(array):
+            raise WorkbenchError(f'"{name}" is {array.dtype}, which safetensors cannot hold.')
+    with disk.replacing(file) as draft:
+        draft.write_bytes(safetensors.numpy.save(_contiguous(arrays)))
+
+
+def _contiguous(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
+    """safetensors scrambles any other."""
+    return {name: np.require(array, requirements="C") for name, array in arrays.items()}

@@ -88,7 +88,9 @@ class Layer(Configured):
     def wrong_count(self, count: int) -> str | None:
         fewest, most = self.input_count
         if count < fewest:
-            return f"needs {counted(fewest, 'input')}, but has {count or 'none'}. Connect one to it."
+            return (
+                f"needs {counted(fewest, 'input')}, but has {count or 'none'}. Connect one to it."
+            )
         if count > most:
             return f"takes {counted(int(most), 'input')}, but has {count}. Disconnect one."
         return None

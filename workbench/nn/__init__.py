@@ -1,13 +1,6 @@
 """The layers that networks are built from, with Gluon's names, arguments and defaults."""
 
 from workbench.nn import init
-from workbench.nn.activations import PReLU, SiLU
-from workbench.nn.attention import MultiHeadAttention, PositionalEncoding
-from workbench.nn.blocks import Residual, Sequential, TransformerEncoderBlock
-from workbench.nn.merging import Multiply
-from workbench.nn.normalization import GroupNorm, InstanceNorm, RMSNorm
-from workbench.nn.pooling import AdaptiveAvgPool1D, AdaptiveAvgPool2D, AdaptiveAvgPool3D, AdaptiveMaxPool1D, AdaptiveMaxPool2D, AdaptiveMaxPool3D
-from workbench.nn.resampling import Pad, PixelShuffle, Upsample
 from workbench.nn.activations import (
     ELU,
     GELU,
@@ -15,14 +8,18 @@ from workbench.nn.activations import (
     Activation,
     LeakyReLU,
     LogSoftmax,
+    PReLU,
     ReLU,
     Sigmoid,
+    SiLU,
     Softmax,
     Softplus,
     Softsign,
     Swish,
     Tanh,
 )
+from workbench.nn.attention import MultiHeadAttention, PositionalEncoding
+from workbench.nn.blocks import Residual, Sequential, TransformerEncoderBlock
 from workbench.nn.convolution import (
     Conv1D,
     Conv1DTranspose,
@@ -41,9 +38,15 @@ from workbench.nn.losses import (
     MAELoss,
     MSELoss,
 )
-from workbench.nn.merging import Add, Concat
-from workbench.nn.normalization import BatchNorm, LayerNorm
+from workbench.nn.merging import Add, Concat, Multiply
+from workbench.nn.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from workbench.nn.pooling import (
+    AdaptiveAvgPool1D,
+    AdaptiveAvgPool2D,
+    AdaptiveAvgPool3D,
+    AdaptiveMaxPool1D,
+    AdaptiveMaxPool2D,
+    AdaptiveMaxPool3D,
     AvgPool1D,
     AvgPool2D,
     AvgPool3D,
@@ -59,10 +62,11 @@ from workbench.nn.pooling import (
 )
 from workbench.nn.raw import Op
 from workbench.nn.recurrent import GRU, LSTM, RNN
+from workbench.nn.resampling import Pad, PixelShuffle, Upsample
 from workbench.nn.sequences import SequenceLast, SequenceMask, SequenceReverse
 from workbench.nn.shapes import Flatten, Reshape, Slice, Transpose
 
-__all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","Sequential","TransformerEncoderBlock","Multiply","GroupNorm","InstanceNorm","RMSNorm","AdaptiveAvgPool1D","AdaptiveAvgPool2D","AdaptiveAvgPool3D","AdaptiveMaxPool1D","AdaptiveMaxPool2D","AdaptiveMaxPool3D","Pad","PixelShuffle","Upsample",
+__all__ = [
     "ELU",
     "GELU",
     "GRU",
@@ -70,6 +74,12 @@ __all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","
     "RNN",
     "SELU",
     "Activation",
+    "AdaptiveAvgPool1D",
+    "AdaptiveAvgPool2D",
+    "AdaptiveAvgPool3D",
+    "AdaptiveMaxPool1D",
+    "AdaptiveMaxPool2D",
+    "AdaptiveMaxPool3D",
     "Add",
     "AvgPool1D",
     "AvgPool2D",
@@ -94,7 +104,9 @@ __all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","
     "GlobalMaxPool1D",
     "GlobalMaxPool2D",
     "GlobalMaxPool3D",
+    "GroupNorm",
     "HuberLoss",
+    "InstanceNorm",
     "KLDivLoss",
     "Lambda",
     "LayerNorm",
@@ -105,12 +117,22 @@ __all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","
     "MaxPool1D",
     "MaxPool2D",
     "MaxPool3D",
+    "MultiHeadAttention",
+    "Multiply",
     "Op",
+    "PReLU",
+    "Pad",
+    "PixelShuffle",
+    "PositionalEncoding",
+    "RMSNorm",
     "ReLU",
     "Reshape",
+    "Residual",
     "SequenceLast",
     "SequenceMask",
     "SequenceReverse",
+    "Sequential",
+    "SiLU",
     "Sigmoid",
     "Slice",
     "Softmax",
@@ -118,6 +140,8 @@ __all__ = ["PReLU","SiLU","MultiHeadAttention","PositionalEncoding","Residual","
     "Softsign",
     "Swish",
     "Tanh",
+    "TransformerEncoderBlock",
     "Transpose",
+    "Upsample",
     "init",
 ]

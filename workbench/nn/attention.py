@@ -1,6 +1,7 @@
 """Attention, and the positions that it needs. Shapes: N samples, L queries, S keys, C features."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +18,20 @@ from workbench.nn.dense import dropped, project
 _AXES = ["batch", "time", "features"]
 
 
-def _sources(inputs: tuple[Spec, ...]) -> tuple[Spec, Spec, Spec, Spec | None]:
+def sources_of(inputs: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
     """The query, key, value and mask. A key left out is the query, and a value the key."""
-    query, key, value, mask = [x if x.name else None for x in inputs] + [None] * (4 - len(inputs))
-    return inputs[0], key or inputs[0], value or key or query or inputs[0], mask
+    query, key, value, mask = (inputs[i] if i < len(inputs) else None for i in range(4))
+    return query, key or query, value or key or query, mask
+
+
+def _sources(inputs: Sequence[Spec]) -> tuple[Spec, Spec, Spec, Spec | None]:
+    return sources_of([x if x.name else None for x in inputs])
 
 
 class MultiHeadAttention(Layer):
-    """softmax(Q·Kᵀ / sqrt(C / num_heads))·V in each head, on learned projections. (N, L, C) → the same.
+    """softmax(Q·Kᵀ / sqrt(C / num_heads))·V in each head, on learned projections.
 
+    (N, L, C) → the same.
     Call it on x for self-attention, or on (query, key, value). `mask=` is True or 1 where a key may
     be seen, or floats to add to the scores; its shape is (N, S), (N, L, S) or (N, heads, L, S).
     With return_weights it also returns the attention, of shape (N, heads, L, S).
@@ -103,7 +109,9 @@ class MultiHeadAttention(Layer):
         scores = g.op("MatMul", scaled, heads("key", key, (0, 2, 3, 1)))  # (N, heads, L, S)
         weights = g.op("Softmax", self._masked(g, scores, mask))
         mixed = g.op("MatMul", dropped(g, weights, self.dropout), heads("value", value))
-        merged = g.op("Reshape", g.op("Transpose", mixed, perm=(0, 2, 1, 3)), [0, 0, self.num_heads * size])
+        merged = g.op(
+            "Reshape", g.op("Transpose", mixed, perm=(0, 2, 1, 3)), [0, 0, self.num_heads * size]
+        )
         return [projected("out", merged), weights][: self.output_count]
 
     def _masked(self, g: Lowering, scores: str, mask: Spec | None) -> str:
@@ -111,7 +119,9 @@ class MultiHeadAttention(Layer):
             return g.op("Where", allowed, scores, g.constant(-math.inf, scores))
 
         if mask:
-            spread = mask.name if mask.rank == 4 else g.op("Unsqueeze", mask, [1, 2][: 4 - mask.rank])
+            spread = (
+                mask.name if mask.rank == 4 else g.op("Unsqueeze", mask, [1, 2][: 4 - mask.rank])
+            )
             if dtypes.is_float(mask.dtype):
                 scores = g.op("Add", scores, g.op("CastLike", spread, scores))
             else:
@@ -145,5 +155,7 @@ class PositionalEncoding(Layer):
         powers = g.op("Div", real(g.op("Sub", numbered(2), odd)), real(g.size(x, 2)))
         periods = g.op("Pow", g.constant(self.base, x), powers)
         angles = g.op("Div", real(g.op("Unsqueeze", numbered(1), [1])), periods)  # (T, C)
-        waves = g.op("Where", g.op("Equal", odd, np.int64(1)), g.op("Cos", angles), g.op("Sin", angles))
+        waves = g.op(
+            "Where", g.op("Equal", odd, np.int64(1)), g.op("Cos", angles), g.op("Sin", angles)
+        )
         return g.op("Add", x, waves)

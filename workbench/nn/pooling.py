@@ -93,17 +93,23 @@ class _AdaptivePool(Spatial):
             y = self.reduced(g, g.op("Gather", y, cells, axis=axis), axis, x.rank, steps, widths)
         return self.in_layout(g, y)
 
-    def reduced(self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str) -> str:
+    def reduced(
+        self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str
+    ) -> str:
         return g.op("ReduceMax", windows, [axis + 1], keepdims=0)
 
 
 class _AdaptiveAvgPool(_AdaptivePool):
-    def reduced(self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str) -> str:
+    def reduced(
+        self, g: Lowering, windows: str, axis: int, rank: int, steps: str, widths: str
+    ) -> str:
         def lined_up(table: str) -> str:
             later = list(range(2, rank - axis + 1))
             return g.op("Unsqueeze", table, later) if later else table
 
-        inside = g.op("Where", lined_up(g.op("Less", steps, widths)), windows, g.constant(0, windows))
+        inside = g.op(
+            "Where", lined_up(g.op("Less", steps, widths)), windows, g.constant(0, windows)
+        )
         shares = g.op("Div", inside, g.op("CastLike", lined_up(widths), windows))
         return g.op("ReduceSum", shares, [axis + 1], keepdims=0)
 

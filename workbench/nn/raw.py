@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -104,10 +105,9 @@ class Op(Layer):
         schema = self._checked_schema()
         names = tuple(f"input{i}" if x.name else "" for i, x in enumerate(inputs))
         results = tuple(f"output{i}" for i in range(self.output_count))
-        try:
-            proto = nodes.to_proto(self._node(names, results))
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
-            raise Mismatch(f"has an attribute of the wrong type: {error}") from None
+        if wrong := self.mistyped_attribute():
+            raise Mismatch(wrong)
+        proto = nodes.to_proto(self._node(names, results))
         # With a subgraph, inference would also judge the branch that is not taken.
         if any(nodes.subgraphs_of(self.attributes)) or any(
             x.name and x.dtype is None for x in inputs
@@ -131,6 +131,18 @@ class Op(Layer):
             return tuple(Spec.from_proto("", types.get(name, onnx.TypeProto())) for name in results)
         except Exception as error:  # onnx raises a different type for nearly every check
             raise Mismatch(self._refusal(schema, inputs, error)) from None
+
+    def mistyped_attribute(self) -> str | None:
+        declared: Mapping[str, Any] = self._schema.attributes if self._schema else {}
+        for key, value in self.attributes.items():
+            try:
+                nodes.to_proto(replace(self._node((), ()), attributes={key: value}))
+            except (TypeError, ValueError, KeyError, AttributeError):
+                kind = declared[key].type.name.lower() if key in declared else "a known type"
+                return f"has {key}={value!r:.80}, but ONNX wants {kind} there."
+            if key not in declared:
+                return f'has no attribute "{key}".'
+        return None
 
     def _checked_schema(self) -> onnx.defs.OpSchema:
         schema, oldest = self._schema, nodes.schema_of(self.op_type, nodes.OLDEST_OPSET)

@@ -39,20 +39,25 @@ class Upsample(Layer):
         image = _image_of(x)
         if self.size is not None:
             return x.shaped([*x.sizes[:2], *per_axis(self.size, len(image), "size")])
-        factors = np.float32(per_axis(self.scale, len(image), "scale")).tolist()
+        factors = np.array(per_axis(self.scale, len(image), "scale"), np.float32).tolist()
         pairs = zip(image, factors, strict=True)
         sizes = (int(np.float32(n * factor)) if isinstance(n, int) else None for n, factor in pairs)
         return x.shaped([*x.sizes[:2], *sizes])
 
     def lower(self, g: Lowering, x: Spec) -> str:
         centres = "align_corners" if self.align_corners else "half_pixel"
-        options: dict[str, Any] = {"mode": self.interpolation, "coordinate_transformation_mode": centres}
+        options: dict[str, Any] = {
+            "mode": self.interpolation,
+            "coordinate_transformation_mode": centres,
+        }
         if self.mode == "nearest":
             options |= {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         if self.size is None:
             scales = np.array([1, 1, *per_axis(self.scale, x.rank - 2, "scale")], np.float32)
             return g.op("Resize", x, None, scales, **options)
-        sizes = g.op("Concat", g.op("Shape", x, end=2), per_axis(self.size, x.rank - 2, "size"), axis=0)
+        sizes = g.op(
+            "Concat", g.op("Shape", x, end=2), per_axis(self.size, x.rank - 2, "size"), axis=0
+        )
         return g.op("Resize", x, None, None, sizes, **options)
 
 
@@ -71,7 +76,9 @@ class Pad(Layer):
 
     def widths(self, x: Spec) -> list[Any]:
         """(before, after) for every axis."""
-        given = self.padding if isinstance(self.padding, tuple) else (self.padding,) * len(_image_of(x))
+        given = (
+            self.padding if isinstance(self.padding, tuple) else (self.padding,) * len(_image_of(x))
+        )
         if len(given) > x.rank:
             raise Mismatch(f"has padding={self.padding}, but {x}. Give at most {x.rank} entries.")
         return [(0, 0)] * (x.rank - len(given)) + [per_axis(n, 2, "padding") for n in given]
@@ -81,7 +88,9 @@ class Pad(Layer):
         for size, width in zip(x.sizes, self.widths(x), strict=True):
             if self.mode == "reflect" and isinstance(size, int) and max(width) >= max(size, 1):
                 raise Mismatch(f"cannot reflect {max(width)} cells of {size}: {x}. Pad less.")
-            sizes.append(size + sum(width) if isinstance(size, int) else None if any(width) else size)
+            sizes.append(
+                size + sum(width) if isinstance(size, int) else None if any(width) else size
+            )
         return x.shaped(sizes)
 
     def lower(self, g: Lowering, x: Spec) -> str:
@@ -107,7 +116,9 @@ class PixelShuffle(Layer):
                 f"Give the layer before it {channels + -channels % block}."
             )
         image = map(product, zip(x.sizes[2:], self.factors(x), strict=True))
-        return x.shaped([x.sizes[0], channels // block if isinstance(channels, int) else None, *image])
+        return x.shaped(
+            [x.sizes[0], channels // block if isinstance(channels, int) else None, *image]
+        )
 
     def lower(self, g: Lowering, x: Spec) -> str:
         factors, count = self.factors(x), x.rank - 2

@@ -68,17 +68,17 @@ class Transpose(_Rearranging):
 
     axes: tuple[int, ...] | None = None
 
-    def _order(self, x: Spec) -> list[int]:
+    def order(self, x: Spec) -> list[int]:
         order = [axis_in(x, axis, "axes") for axis in self.axes or reversed(range(x.rank))]
         if sorted(order) != list(range(x.rank)):
             raise Mismatch(f"has axes={self.axes}, but {x}. Name each of its {x.rank} axes once.")
         return order
 
     def infer(self, x: Spec) -> Spec:
-        return x.shaped([x.sizes[axis] for axis in self._order(x)])
+        return x.shaped([x.sizes[axis] for axis in self.order(x)])
 
     def lower(self, g: Lowering, x: Spec) -> str:
-        return g.op("Transpose", x, perm=self._order(x))
+        return g.op("Transpose", x, perm=self.order(x))
 
 
 class Slice(_Rearranging):
@@ -92,7 +92,7 @@ class Slice(_Rearranging):
     step: _Bounds = None
     axis: int | tuple[int, ...] | None = None
 
-    def _slices(self, x: Spec) -> dict[int, Any]:
+    def slices(self, x: Spec) -> dict[int, Any]:
         given = (self.begin, self.end, self.step, self.axis)
         count = max((len(value) for value in given if isinstance(value, tuple)), default=1)
         begins, ends, steps, axes = (v if isinstance(v, tuple) else (v,) * count for v in given)
@@ -108,7 +108,7 @@ class Slice(_Rearranging):
 
     def infer(self, x: Spec) -> Spec:
         sizes = list(x.sizes)
-        for axis, part in self._slices(x).items():
+        for axis, part in self.slices(x).items():
             if isinstance(size := sizes[axis], int):
                 sizes[axis] = len(range(size)[part])
             elif part != slice(None):
@@ -116,7 +116,7 @@ class Slice(_Rearranging):
         return x.shaped(sizes)
 
     def lower(self, g: Lowering, x: Spec) -> str:
-        slices, starts, ends, steps = self._slices(x), [], [], []
+        slices, starts, ends, steps = self.slices(x), [], [], []
         for part in slices.values():
             steps.append(part.step or 1)
             first, last = (0, _FAR) if steps[-1] > 0 else (-1, -_FAR)

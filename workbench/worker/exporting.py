@@ -23,5 +23,7 @@ def export_to_onnx(module_and_example: bytes, subject: str, timeout: float | Non
         details = f"{ending.traceback}{child.stderr.take()[-2000:]}".rstrip()
         raise WorkbenchError(f"Exporting the {subject} {ending.predicate}\n{details}")
     if "error" in last:
-        raise WorkbenchError(f"PyTorch cannot export the {subject} on this example. {last['error']}")
+        raise WorkbenchError(
+            f"PyTorch cannot export the {subject} on this example. {last['error']}"
+        )
     return last["value"].tobytes()

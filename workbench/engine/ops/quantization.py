@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 
 from workbench.engine import dtypes
-from workbench.engine.arrays import axis_of, per_channel
-from workbench.engine.devices import HostArray
+from workbench.engine.arrays import along, axis_of, moved, per_channel
+from workbench.engine.devices import Array, HostArray
 from workbench.engine.ops.casting import converted
 from workbench.engine.ops.convolution import conv
-from workbench.engine.registry import Ints, primitive
+from workbench.engine.registry import Ints, composite, primitive
 from workbench.errors import WorkbenchError
 
 
@@ -21,7 +21,7 @@ def _spread(values: HostArray, x: HostArray, axis: int, block_size: int) -> Host
         return values.reshape(())
     axis = axis_of(axis, x.ndim)
     if block_size:
-        return values.take(np.arange(x.shape[axis]) // block_size, axis)
+        return values[along(axis, np.arange(x.shape[axis]) // block_size)]
     return per_channel(values, x.ndim, axis)
 
 
@@ -55,20 +55,22 @@ def quantize_linear(
     return converted(shifted, zero.dtype, saturate)
 
 
-@primitive(widens=False)
+@composite(widens=False)
 def dequantize_linear(
     x: HostArray,
-    scale: HostArray,
+    scale: Array,
     zero: HostArray | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> HostArray:
-    values = x.astype(np.float32)
+    values, scale = x.astype(np.float32), moved(scale, np)
     if zero is not None:
         values = values - _spread(zero, x, axis, block_size).astype(np.float32)
-    values = values * _spread(scale, x, axis, block_size).astype(np.float32)
+    values = values * _spread(scale, x, axis, block_size).astype(
+        np.float64 if scale.dtype == np.float64 else np.float32
+    )
     return values.astype(dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype)
 
 

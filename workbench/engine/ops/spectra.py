@@ -8,6 +8,8 @@ from workbench.engine.devices import Array, HostArray, xp
 from workbench.engine.registry import composite, primitive
 from workbench.engine.tape import differentiable
 
+_ADJOINT = {"backward": "forward", "forward": "backward"}  # which transform divides by the length
+
 
 @differentiable(lambda dy, y, x, inverse, norm: _fourier(dy, not inverse, _ADJOINT[norm]))
 def _fourier(x: Array, inverse: bool, norm: str) -> Array:
@@ -16,9 +18,6 @@ def _fourier(x: Array, inverse: bool, norm: str) -> Array:
         return x
     y = (xp.fft.ifft if inverse else xp.fft.fft)(x[..., 0] + 1j * x[..., 1], norm=norm)
     return xp.stack([y.real, y.imag], -1).astype(x.dtype, copy=False)
-
-
-_ADJOINT = {"backward": "forward", "forward": "backward"}
 
 
 def _fitted(x: Array, length: int) -> Array:

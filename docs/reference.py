@@ -1,0 +1,65 @@
+"""Writes reference.md from the layers' signatures and the engine's operators."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import onnx
+
+from workbench import nn
+from workbench.engine import bodies, nodes
+from workbench.sources.torch_operators import TRANSLATIONS
+
+_GRADIENTS = {"Lambda": "with `gradient=`", "Op": "as its operator"}
+
+
+def _layer_row(name: str) -> str:
+    kind = getattr(nn, name)
+    fields = {field.name for field in dataclasses.fields(kind)} - {"name"}
+    arguments = [
+        x.name if x.default is x.empty else f"{x.name}={x.default!r}"
+        for x in inspect.signature(kind).parameters.values()
+        if x.name in fields
+    ]
+    summary = " ".join(kind.__doc__.split()).replace("|", "\\|").replace("*", "\\*")
+    listed = f"`{', '.join(arguments)}`" if arguments else ""
+    return f"| {name} | {listed} | {summary} | {_GRADIENTS.get(name, 'yes')} |"
+
+
+def _operator_row(name: str) -> str:
+    facts = (bodies.has_gradient(name), name in TRANSLATIONS)
+    gradient, torch = ("yes" if fact else "no" for fact in facts)
+    return (
+        f"| {name} | {gradient} | {'engine' if bodies.is_native(name) else 'ONNX body'} | {torch} |"
+    )
+
+
+def page() -> str:
+    operators = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
+    lines = [
+        "# Layers and operators",
+        "",
+        "`python -m docs.reference` writes this page.",
+        "",
+        "## Layers",
+        "",
+        "Each is in `workbench.nn`, and also takes `name=`.",
+        "",
+        "| Layer | Arguments | What it does | Gradient |",
+        "|---|---|---|---|",
+        *(_layer_row(name) for name in nn.__all__ if name != "init"),
+        "",
+        "## Operators",
+        "",
+        f'Each is `nn.Op("Name")`, in opsets {nodes.OLDEST_OPSET} to {nodes.NEWEST_OPSET}. Those '
+        "without a gradient give integers, truth values, text, steps or random draws.",
+        "",
+        "| Operator | Gradient | Runs from | PyTorch source |",
+        "|---|---|---|---|",
+        *map(_operator_row, operators),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page(), "utf-8")
