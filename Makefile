@@ -2,6 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+QUIET_NPM := --ignore-scripts --no-audit --no-fund --loglevel=error
+# Installing the package builds these.
+INSTALLED := pyproject.toml extensions/package-lock.json \
+	$(wildcard extensions/canvas/*.* extensions/canvas/*/*.* extensions/jupyterlab/src/*)
 
 .PHONY: lab test lint bench
 
@@ -18,6 +22,7 @@ lint: $(VENV)/.test
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
+	cd extensions && export PATH="$(abspath $(BIN)):$$PATH" && npm ci $(QUIET_NPM) && npm run lint
 
 # Where these two are set, they make NumPy's matrix products 1.7× slower.
 bench: $(VENV)/.test
@@ -26,10 +31,10 @@ bench: $(VENV)/.test
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.lab: pyproject.toml | $(BIN)/python
+$(VENV)/.lab: $(INSTALLED) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[lab]"
 	touch $@
 
-$(VENV)/.test: pyproject.toml | $(BIN)/python
+$(VENV)/.test: $(INSTALLED) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
 	touch $@ $(VENV)/.lab

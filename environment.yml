@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - python>=3.11,<3.14
+  - anywidget>=0.9.18
   - cloudpickle>=3
   - ipywidgets>=8.1
   - jupyterlab>=4.4

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -44,11 +44,12 @@ def run(
     seed: int = 0,
     dtype: Any = None,
     check: bool = True,
-    until: str | None = None,
+    until: str | Collection[str] | None = None,
     backward: bool = False,
     loss: str | Layer | None = None,
     target: Any = None,
     cancel: threading.Event | None = None,
+    on_layer: Callable[[str], None] | None = None,
 ) -> "Run":
     """Runs a network, or one layer, in a worker process, and records every layer.
 
@@ -63,6 +64,8 @@ def run(
     dtype: computes every float in this type, such as "float64".
     check: with False, a network that has problems runs as far as it can.
     until: stops after this layer, or after the first "nan", "inf", "zero" or "empty" one.
+        Given several, it stops at the first that it meets.
+    on_layer: is told the name of each layer as that starts.
     backward: also finds the gradients of `loss` against `target`, or else of the outputs' sum.
     """
     gpu_index(device)
@@ -75,9 +78,11 @@ def run(
         )
     network = snapshot.network_of(net, inputs, precision)
     frozen = snapshot.with_loss(snapshot.take(network, inputs, precision, check), loss, target)
-    stops = [*frozen.nodes, *_SYMPTOMS] if until is not None else [None]
-    if until not in stops:
-        raise WorkbenchError(f"Cannot run until {until!r}. {suggestion(until, map(str, stops))}")
+    is_several = isinstance(until, list | tuple | set | frozenset)
+    stops = frozenset(map(str, until or ()) if is_several else [] if until is None else [str(until)])
+    for stop in stops.difference(frozen.nodes, _SYMPTOMS):
+        advice = suggestion(stop, [*frozen.nodes, *_SYMPTOMS])
+        raise WorkbenchError(f"Cannot run until {stop!r}. {advice}")
     settings = Settings(
         device=device,
         python=python and os.fspath(python),
@@ -86,11 +91,11 @@ def run(
         training=training,
         seed=checked_seed(seed),
         precision=precision,
-        until=until if until in frozen.nodes else None,
-        until_symptom=None if until in frozen.nodes else until,
+        until=stops.intersection(frozen.nodes),
+        until_symptoms=stops.difference(frozen.nodes),
         backward=backward,
     )
-    return Run(recorder.record(frozen, settings, cancel))
+    return Run(recorder.record(frozen, settings, cancel, on_layer=on_layer))
 
 
 class Run:
@@ -255,6 +260,11 @@ class Run:
         if self.failure:
             return self.failure.message
         return f'It stopped after "{self.layers[-1]}".' if self.layers else "See net.problems."
+
+
+def record_of(run: Run) -> Record:
+    """For the package's own views."""
+    return run._record
 
 
 class _NotComputed(RunFailed, UnknownName):

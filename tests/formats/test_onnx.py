@@ -162,3 +162,9 @@ def test_a_model_cannot_reach_the_operator_that_calls_python():
 def test_damaged_text_is_refused(opened, text, words):
     with pytest.raises(wb.WorkbenchError, match=words):
         opened(text)
+
+
+def test_stft_takes_the_signal_of_two_axes_that_pytorch_exports():
+    x = wb.Input("x", (1, 8))
+    spectrum = wb.Network(nn.Op("STFT")(x, 4, None, 4))(np.ones((1, 8)))
+    assert spectrum[0, :, :, 0].tolist() == [[4, 0, 0]] * 2

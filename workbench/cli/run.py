@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]DATA",
-        help=f"a .npy or .npz file, or {patterns} (by default, random); may be repeated",
+        help=f"a .npy, .npz or image file, or {patterns} (by default, random); may be repeated",
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N")
     parser.add_argument("--timeout", metavar="SECONDS", type=float)
@@ -76,9 +76,9 @@ def _data(network: Network, sources: list[str], seed: int) -> Any:
         names, source = ([name], rest) if name in specs and rest else (list(specs), source)
         names = [name for name in names if len(names) == 1 or name not in data]
         if source in inputs.PATTERNS:
-            data |= {name: inputs.patterned(specs[name], source, seed) for name in names}
+            data |= {name: inputs.patterned(network, specs[name], source, seed) for name in names}
             continue
-        arrays = inputs.read(source)
+        arrays = inputs.read(source, specs[names[0]] if len(names) == 1 else None)
         if isinstance(arrays, dict) and (len(arrays) != 1 or len(names) != 1):
             data |= arrays
         elif len(names) == 1:

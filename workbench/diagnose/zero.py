@@ -12,6 +12,7 @@ from workbench.worker.summary import Summary
 _OFFSETS = ("bias", "beta", "running_mean")  # the parameters that are zero in a healthy network
 _PRODUCTS = ("mul", "matmul", "gemm", "einsum", "conv", "convtranspose")
 _RECTIFIERS = ("relu", "thresholdedrelu", "clip", "hardsigmoid", "hardswish")
+_SELECTING = ("gather", "gatherelements", "gathernd", "slice", "split")  # may pick just padding
 _UNDERFLOWING = ("exp", "sigmoid", "softplus", "softrelu", "gelu", "silu", "swish", "mish")
 
 
@@ -27,6 +28,8 @@ def find(trace: Trace) -> Iterator[Finding]:
         if trace.reaches_end(spread) and _is_quantity(trace, spread):
             severity = "error"
         elif trace.signal.isdisjoint(spread.values) or spread.first.activation not in spread.values:
+            continue
+        elif not spread.source and trace.operation(spread.first) in _SELECTING:
             continue
         elif spread.source in data and not no_data:  # such as a recurrent network's first state
             severity = "info"

@@ -17,13 +17,16 @@ def load(path: str | os.PathLike[str], *, trust: bool = False) -> Network:
 
     The Lambda layers of a file hold Python source, which runs only with `trust=True`.
     """
-    with disk.explained("open", path) as file:
-        if _is_json(file):
-            network = net_json.read(file, trust is True)
-        else:
-            network = onnx_import.network_of(onnx_files.read(file))
+    network = opened(path, trust)
     warn_of_missing_operators(network, f'"{path}"')
     return network
+
+
+def opened(path: str | os.PathLike[str], trust: bool) -> Network:
+    with disk.explained("open", path) as file:
+        if _is_json(file):
+            return net_json.read(file, trust is True)
+        return onnx_import.network_of(onnx_files.read(file))
 
 
 def save(net: Network, path: str | os.PathLike[str], *, external_data: bool = False) -> None:

@@ -1,9 +1,12 @@
-"""Data to run a network on: a pattern, or arrays from a file."""
+"""Data to run a network on: a pattern, a sample picture, or the contents of a file."""
 
+import io
 import math
 import os
 import zipfile
 from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +15,14 @@ from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.errors import WorkbenchError
 from workbench.formats import disk
+from workbench.graph.network import Network
 from workbench.graph.parameters import stream
 from workbench.graph.specs import Spec
+from workbench.nn import Embedding
 from workbench.wording import byte_size
 
 _Shape = tuple[int, ...]
+Contents = HostArray | dict[str, HostArray]
 
 PATTERNS: dict[str, Callable[[_Shape, np.random.Generator], HostArray]] = {
     "random": lambda shape, random: random.standard_normal(shape, np.float32),
@@ -27,40 +33,63 @@ PATTERNS: dict[str, Callable[[_Shape, np.random.Generator], HostArray]] = {
 _FREE_BATCH, _FREE_SIZE = 1, 32  # for the axes that may have any size
 
 
-def patterned(spec: Spec, pattern: str, seed: int = 0) -> HostArray:
-    """Random integers are all 1, the one value that suits indices, masks and lengths alike."""
-    if spec.shape is None or spec.containers or spec.dtype in (None, dtypes.STRING):
-        raise WorkbenchError(f'No pattern suits input "{spec.name}". Give it data of your own.')
-    free = [_FREE_BATCH, *[_FREE_SIZE] * spec.rank]
+def filled_shape(spec: Spec, free_size: int = _FREE_SIZE) -> _Shape:
+    if spec.shape is None or spec.containers or spec.dtype is None or spec.dtype == dtypes.STRING:
+        raise WorkbenchError(f'No pattern or picture suits input "{spec.name}". Give it an array.')
+    free = [_FREE_BATCH, *[free_size] * spec.rank]
     shape = tuple(n if isinstance(n, int) else free[axis] for axis, n in enumerate(spec.shape))
-    if math.prod(shape) * 4 > memory.tensor_limit():
+    if math.prod(shape) * 8 > memory.tensor_limit():
         raise WorkbenchError(
             f'Input "{spec.name}" has shape {shape}, which is past the limit of '
             f"{byte_size(memory.tensor_limit())}. Make it smaller."
         )
+    return shape
+
+
+def patterned(network: Network, spec: Spec, pattern: str, seed: int = 0) -> HostArray:
+    """Random integers index the Embedding that reads them. Where none does they are all 1, the one
+    value that suits indices, masks and lengths alike."""
+    shape, random = filled_shape(spec), np.random.default_rng(stream(seed, spec.name))
+    readers = (node for node in network.graph.nodes if spec.name in node.inputs)
+    tables = [n.layer for n in readers if n.name in network.analysis().owned]
+    sizes = [layer.input_dim for layer in tables if isinstance(layer, Embedding)]
+    if pattern == "random" and sizes:
+        return random.integers(min(sizes), size=shape).astype(spec.dtype)
     if pattern == "random" and not dtypes.is_float(spec.dtype):
         pattern = "ones"
-    values = PATTERNS[pattern](shape, np.random.default_rng(stream(seed, spec.name)))
-    return np.asarray(values).astype(spec.dtype, copy=False)
+    return np.asarray(PATTERNS[pattern](shape, random)).astype(spec.dtype, copy=False)
 
 
-def read(path: str | os.PathLike[str]) -> HostArray | dict[str, HostArray]:
-    """The array of a `.npy` file, or those of a `.npz` file by name."""
+def read(path: str | os.PathLike[str], spec: Spec | None) -> Contents:
     with disk.explained("open", path) as file:
-        if file.suffix.lower() not in (".npy", ".npz"):
-            raise WorkbenchError("Its name must end in .npy or .npz.")
         disk.check_readable(file, memory.tensor_limit())
-        try:
-            loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return np.array(loaded)
-            with loaded:
-                size = sum(member.file_size for member in loaded.zip.infolist())
-                if size > memory.tensor_limit():
-                    raise WorkbenchError(f"It unpacks to {byte_size(size)}. Use a smaller batch.")
-                return dict(loaded)
-        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-            raise WorkbenchError(
-                f"It is damaged, or holds Python objects ({error!s:.100}). "
-                "Save arrays of numbers with np.save or np.savez."
-            ) from None
+        return decoded(file.name, file.read_bytes(), spec)
+
+
+def decoded(name: str, data: bytes, spec: Spec | None) -> Contents:
+    """The array of a `.npy` file, those of a `.npz` by name, or a picture fitted to `spec`."""
+    if PurePath(name).suffix.lower() not in (".npy", ".npz"):
+        from workbench.formats import images  # Pillow is slow to import
+
+        if spec is None:
+            raise WorkbenchError("Say which input the picture is for.")
+        return images.fitted(images.opened(data), spec, filled_shape(spec, images.FREE_SIZE))
+    try:
+        if not zipfile.is_zipfile(io.BytesIO(data)):
+            return _array(io.BytesIO(data))
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            if size > memory.tensor_limit():
+                raise WorkbenchError(f"It unpacks to {byte_size(size)}. Use a smaller batch.")
+            return {n.removesuffix(".npy"): _array(archive.open(n)) for n in archive.namelist()}
+    except WorkbenchError:
+        raise
+    except Exception as error:  # NumPy, zipfile and zlib each have errors of their own
+        raise WorkbenchError(
+            f"It is damaged, or holds Python objects ({error!s:.100}). "
+            "Save arrays of numbers with np.save or np.savez."
+        ) from None
+
+
+def _array(file: Any) -> HostArray:
+    return np.lib.format.read_array(file, allow_pickle=False)

@@ -1,6 +1,7 @@
 """What every layer is: arguments, a shape rule, parameters, and a lowering to operators."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
@@ -63,6 +64,16 @@ class Layer(Configured):
     @property
     def output_count(self) -> int:
         return 1
+
+    @property
+    def most_inputs(self) -> float:
+        return self.input_count[1]
+
+    @property
+    def input_names(self) -> Sequence[str]:
+        """What to call its first inputs. Any later ones are like the last."""
+        parameters = list(inspect.signature(self.infer).parameters)
+        return ["input" if name in ("x", "inputs", "others") else name for name in parameters]
 
     @property
     def captures(self) -> Sequence[str]:

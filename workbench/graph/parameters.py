@@ -137,6 +137,13 @@ class Parameters(MutableMapping[str, HostArray]):
             self._frozen[name] = self._draws[name]
             self._lent.pop(name, None)
 
+    def discard(self, name: str) -> None:
+        """Draws it afresh if a layer needs it, and otherwise forgets it."""
+        if name in self._draws:
+            del self[name]
+        else:
+            del self._frozen[name]
+
     def clear(self) -> None:
         for name in self._draws:
             del self[name]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from workbench.engine.devices import HostArray
-from workbench.graph.layer import Block
+from workbench.graph.layer import Block, Layer
 from workbench.graph.specs import Spec
 from workbench.graph.structure import Graph, LayerNode, output_names, unique
 from workbench.graph.values import Call, Input, Value
@@ -57,6 +57,10 @@ def _ancestors(outputs: Sequence[Value]) -> tuple[list[Input], list[Call]]:
     return sorted(inputs, key=lambda x: x.serial), sorted(calls, key=lambda call: call.serial)
 
 
+def stem_of(layer: Layer) -> str:
+    return re.sub(r"(?<=[a-zD])(?=[A-Z][a-z]{2})", "_", layer.label).lower()
+
+
 class _Names:
     """Keeps the names that the user gave, even twice, and makes up the rest: "dense_1"."""
 
@@ -88,8 +92,7 @@ class _Names:
             name = unique(name, self._taken) if use in self._used else name
             self._used.add(use)
             return name
-        words = re.sub(r"(?<=[a-zD])(?=[A-Z][a-z]{2})", "_", call.layer.label)
-        stem = prefix + words.lower()
+        stem = prefix + stem_of(call.layer)
         while True:
             self._counts[stem] += 1
             if (name := f"{stem}_{self._counts[stem]}") not in self._taken:

@@ -53,6 +53,10 @@ class MultiHeadAttention(Layer):
         return super().__call__(*inputs, *masks, check=check)
 
     @property
+    def input_names(self) -> Sequence[str]:
+        return "query", "key", "value", "mask"
+
+    @property
     def output_count(self) -> int:
         return 2 if self.return_weights else 1
 

@@ -19,7 +19,7 @@ class _Merging(Layer):
     needs_floats = False
 
     def constant_type(self, position: int, inputs: Sequence[Spec | None]) -> dtypes.DType | None:
-        return next(x.dtype for x in inputs if x)
+        return next((x.dtype for x in inputs if x), None)
 
     def require_one_type(self, inputs: Sequence[Spec]) -> None:
         for a, b in itertools.pairwise(inputs):

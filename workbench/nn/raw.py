@@ -68,13 +68,21 @@ class Op(Layer):
         sound = isinstance(self.outputs, int) and 0 <= self.outputs <= _MAX_OUTPUTS
         return self.outputs if sound else 1
 
+    @property
+    def most_inputs(self) -> float:
+        return self.schema.max_input if self.schema else math.inf
+
+    @property
+    def input_names(self) -> Sequence[str]:
+        return [formal.name for formal in self.schema.inputs] if self.schema else ["input"]
+
     @cached_property
     def captures(self) -> Sequence[str]:
         graphs = nodes.subgraphs_of(self.attributes)
         return [name for graph in graphs for name in nodes.captured_names(graph)]
 
     @property
-    def _schema(self) -> onnx.defs.OpSchema | None:
+    def schema(self) -> onnx.defs.OpSchema | None:
         if self.wrong_argument() or not 0 < self.opset <= nodes.NEWEST_OPSET:
             return None
         return nodes.schema_of(self.op_type, self.opset, self.domain)
@@ -86,7 +94,7 @@ class Op(Layer):
         return bodies.missing([(self.domain, self.op_type), *itertools.chain(*inner)], functions)
 
     def constant_type(self, position: int, inputs: Sequence[Spec | None]) -> dtypes.DType | None:
-        if not (schema := self._schema) or not schema.inputs:
+        if not (schema := self.schema) or not schema.inputs:
             return None
         wanted = nodes.formal(schema.inputs, position).type_str
         alike = (
@@ -116,6 +124,8 @@ class Op(Layer):
         if self.op_type == "Constant" and isinstance(self.attributes.get("value"), np.ndarray):
             return (Spec.of_constant("", self.attributes["value"]),)
         given = {name: x for name, x in zip(names, inputs, strict=True) if name}
+        if self.op_type == "STFT" and inputs and len(inputs[0].shape or ()) == 2:
+            given[names[0]] = inputs[0].shaped([*inputs[0].sizes, 1])  # as PyTorch exports it
         try:
             types = onnx.shape_inference.infer_node_outputs(
                 schema,
@@ -133,7 +143,7 @@ class Op(Layer):
             raise Mismatch(self._refusal(schema, inputs, error)) from None
 
     def mistyped_attribute(self) -> str | None:
-        declared: Mapping[str, Any] = self._schema.attributes if self._schema else {}
+        declared: Mapping[str, Any] = self.schema.attributes if self.schema else {}
         for key, value in self.attributes.items():
             try:
                 nodes.to_proto(replace(self._node((), ()), attributes={key: value}))
@@ -145,7 +155,7 @@ class Op(Layer):
         return None
 
     def _checked_schema(self) -> onnx.defs.OpSchema:
-        schema, oldest = self._schema, nodes.schema_of(self.op_type, nodes.OLDEST_OPSET)
+        schema, oldest = self.schema, nodes.schema_of(self.op_type, nodes.OLDEST_OPSET)
         is_outdated = schema and oldest and schema.since_version < oldest.since_version
         if is_outdated or not 0 < self.opset <= nodes.NEWEST_OPSET:
             raise Mismatch(

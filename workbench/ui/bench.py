@@ -1,65 +1,130 @@
-"""`Workbench`: a network with a device switch, Run, and a layer picker."""
+"""`Workbench`: the widget. It carries commands from the page to a Session, and its state back."""
 
 import os
-import threading
+import traceback
+from pathlib import Path
 from typing import Any
 
-import ipywidgets as widgets
+import anywidget
+import traitlets
+from IPython.display import display
 
 from workbench.errors import WorkbenchError
-from workbench.formats.files import load
-from workbench.formats.inputs import PATTERNS, patterned
+from workbench.formats import files
+from workbench.graph import feeding
 from workbench.graph.network import Network
-from workbench.runs import Run, run
-from workbench.views import markup
+from workbench.runs import Run
+from workbench.ui import catalog, forms, scene
+from workbench.ui.document import Draft
+from workbench.ui.feeds import Feed
+from workbench.ui.session import Session
+from workbench.ui.still import Still
+from workbench.ui.templates import TEMPLATES
+from workbench.views import colours
+
+_STATIC = Path(__file__).with_name("static")
+if not _STATIC.exists():
+    raise WorkbenchError("The widget is built when the package is installed. Run pip install -e .")
 
 
-class Workbench(widgets.VBox):  # type: ignore[misc]
-    """Runs `net`, a network or a file, on `inputs` or on a pattern, and shows any layer."""
+def _synced() -> Any:
+    return traitlets.Any(None).tag(sync=True)
 
-    def __init__(self, net: Network | str | os.PathLike[str], inputs: Any = None) -> None:
-        self.network = net if isinstance(net, Network) else load(net)
-        self.last_run: Run | None = None
-        self._inputs, self._cancel = inputs, threading.Event()
-        sources = [*PATTERNS] if inputs is None else ["given", *PATTERNS]
-        self._source = widgets.Dropdown(options=sources, description="Input")
-        self._device = widgets.ToggleButtons(options=[("CPU", "cpu"), ("GPU", "gpu")])
-        self._run = widgets.Button(description="Run", icon="play", button_style="primary")
-        self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
-        self._layer = widgets.Dropdown(description="Layer")
-        self._plot = widgets.Image(layout={"display": "none"})
-        self._report = widgets.HTML(self.network._repr_html_())
-        self._run.on_click(lambda _: threading.Thread(target=self.run, daemon=True).start())
-        self._stop.on_click(lambda _: self._cancel.set())
-        self._layer.observe(lambda _: self._show_layer(), "value")
-        toolbar = widgets.HBox([self._run, self._stop, self._device, self._source, self._layer])
-        super().__init__([toolbar, self._plot, self._report])
 
-    def run(self) -> Run | None:
-        """What the Run button does."""
-        self._cancel.clear()
-        self._run.disabled, self._stop.disabled = True, False
-        try:
-            result = run(self.network, self._data(), device=self._device.value, cancel=self._cancel)
-        except WorkbenchError as error:
-            self._report.value = markup.frame(markup.callout("error", str(error)))
-            return None
-        finally:
-            self._run.disabled, self._stop.disabled = False, True
-        self.last_run, self._report.value = result, result._repr_html_()
-        self._layer.options = result.layers
-        self._layer.value = next(
-            (f.layer for f in result.findings if f.layer in result.layers), None
+class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
+    """Builds, runs and debugs a network with the mouse.
+
+    `net` is a network, a file or nothing. `inputs` is an array, or a dict of them, to run it on.
+    """
+
+    _esm = (_STATIC / "index.js").read_text("utf-8")
+    _css = (_STATIC / "index.css").read_text("utf-8")
+    _catalog, _graph, _form, _results, _status = (_synced() for _ in range(5))
+
+    def __init__(
+        self, net: Network | str | os.PathLike[str] | None = None, inputs: Any = None, *, trust: bool = False
+    ) -> None:
+        draft, path = Draft(), None
+        if isinstance(net, Network):
+            draft = Draft(net)
+        elif net is not None:
+            draft, path = Draft(files.opened(net, trust)), Path(net).expanduser()
+        if inputs is not None:
+            given = feeding.by_name(draft.graph.inputs, inputs)
+            draft = draft.with_feeds({name: Feed("data:given", data) for name, data in given.items()})
+        super().__init__(
+            _catalog={
+                "entries": catalog.entries(),
+                "templates": list(TEMPLATES),
+                "initializers": forms.INITIALIZERS,
+                "colours": {"ramp": colours.RAMP, "zero": colours.ZERO, "nan": colours.NAN, "inf": colours.INF},
+            }
         )
-        self._show_layer()
-        return result
+        self._session = Session(draft, path, self._publish)
+        self._still = Still(self._session)
+        self._shown: tuple[Any, Any] = (None, None)  # the draft and the attempt
+        self._revision = 0
+        self._publish()
+        self.on_msg(self._obey)
 
-    def _data(self) -> Any:
-        if self._source.value == "given":
-            return self._inputs
-        return {x.name: patterned(x, self._source.value) for x in self.network.graph.inputs}
+    @property
+    def network(self) -> Network:
+        """What is on the canvas. An edit there makes a new network, and leaves the old one alone."""
+        return self._session.draft.network
 
-    def _show_layer(self) -> None:
-        self._plot.layout.display = None if self._layer.value else "none"
-        if self.last_run and self._layer.value:
-            self._plot.value = self.last_run.plot(self._layer.value)._repr_png_()  # type: ignore[attr-defined]
+    @network.setter
+    def network(self, network: Network) -> None:
+        if not isinstance(network, Network):
+            raise WorkbenchError(f"A workbench holds a Network, not a {type(network).__name__}.")
+        old = self._session.draft
+        kept = {x.name: old.feed(x.name) for x in network.graph.inputs if x in old.graph.inputs}
+        self._session.change(Draft(network, kept), is_new=True)
+
+    @property
+    def last_run(self) -> Run | None:
+        return self._session.last_run
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> None:
+        """To `path`, or else to the `.net.json` file that it came from."""
+        with self._session.lock:
+            self._session.do_save(os.fspath(path or self._session.save_path()))
+
+    def close(self) -> None:
+        if hasattr(self, "_session"):
+            self._session.do_stop()
+        super().close()
+
+    def _publish(self) -> None:
+        session = self._session
+        draft, attempt = self._shown
+        self._shown = session.draft, session.finished
+        with self.hold_sync():
+            if draft is not session.draft:
+                self._graph = scene.graph_of(session.draft)
+            if draft is not session.draft or attempt is not session.finished:
+                self._revision += 1
+                self._still.refresh_soon()
+            if attempt is not session.finished:
+                self._results = (session.results() or {}) | {"revision": self._revision}
+            self._form = session.form()
+            self._status = session.status() | {"revision": self._revision}
+
+    def _obey(self, _: Any, message: dict[str, Any], buffers: list[memoryview]) -> None:
+        arguments = message["arguments"] | ({"buffer": buffers[0]} if buffers else {})
+        reply, binary = {"id": message["id"]}, None
+        try:
+            with self._session.lock:
+                result = getattr(self._session, f"do_{message['command']}")(**arguments)
+            binary = [result] if isinstance(result, bytes) else None
+            reply["result"] = None if binary else result
+        except WorkbenchError as error:
+            reply["error"] = str(error)
+        except Exception as error:  # the page is waiting, and has no cell to show it in
+            reply["error"] = traceback.format_exception_only(error)[-1]
+            self.log.exception("A workbench command failed.")
+        self.send(reply, binary)
+
+    def _ipython_display_(self) -> None:
+        bundle, metadata = self._repr_mimebundle_()
+        display(bundle | {"text/plain": "Workbench"}, metadata=metadata, raw=True)
+        self._still.show()

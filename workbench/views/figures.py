@@ -14,6 +14,7 @@ from matplotlib.patches import Rectangle
 
 from workbench.diagnose import Finding
 from workbench.engine.devices import HostArray
+from workbench.graph.network import Network
 from workbench.views import colours, pictures
 from workbench.views.rows import (
     MARKS,
@@ -54,8 +55,8 @@ def _shortened(name: str, most: int) -> str:
     return name if len(name) <= most else f"…{name[1 - most :]}"
 
 
-def overview(record: Record, findings: Sequence[Finding]) -> Figure:
-    rows = abridged(rows_of(record, findings), _MOST_ROWS)
+def overview(record: Record, findings: Sequence[Finding], most: int = _MOST_ROWS) -> Figure:
+    rows = abridged(rows_of(record, findings), most)
     messages = [str(x) for x in (record.failure, *findings[:3]) if x]
     lines = [line for message in messages for line in textwrap.wrap(message, 135, max_lines=3)]
     top = 44 + _LINE_HEIGHT * len(lines)
@@ -72,6 +73,26 @@ def overview(record: Record, findings: Sequence[Finding]) -> Figure:
         else:
             _draw_row(axes, row, middle)
     axes.set(xlim=(0, _WIDTH), ylim=(height, 0))
+    axes.set_axis_off()
+    return figure
+
+
+def diagram(network: Network, most: int) -> Figure:
+    """A network that has not run: a box for each input and for its first layers."""
+    labels = dict.fromkeys(network.inputs, "Input")
+    labels |= {name: layer.label for name, layer in network.layers.items()}
+    shapes, names = network.shapes, list(labels)[:most]
+    height = _ROW_HEIGHT * (len(names) + 1)
+    figure = Plot(figsize=(5.2, height / _DPI), dpi=_DPI)
+    axes = figure.add_axes((0, 0, 1, 1))
+    for index, name in enumerate(names):
+        y = _ROW_HEIGHT * (index + 0.5)
+        axes.add_patch(Rectangle((10, y - 18), 500, 36, fill=False, color=colours.ACCENT))
+        _write(axes, 20, y, _shortened(name, 24), weight="bold")
+        _write(axes, 240, y, f"{labels[name]}  {shapes[name]}"[:44])
+    rest = f"… {len(labels) - most:,} more" if len(labels) > most else "" if names else "No layers"
+    _write(axes, 20, height - 22, rest, color=colours.GREY)
+    axes.set(xlim=(0, 520), ylim=(height, 0))
     axes.set_axis_off()
     return figure
 

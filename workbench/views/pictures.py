@@ -44,10 +44,19 @@ def peak_of(array: HostArray) -> float:
 def shrunk(planes: HostArray, rows: int, columns: int) -> HostArray:
     """At most this many cells in each plane. A cell shows the largest value that it covers, so a
     single NaN stays visible, and a zero cell means that all under it are zero."""
+    sizes = zip(planes.shape[-2:], (rows, columns), strict=True)
+    return _largest(planes, [np.arange(min(n, most)) * n // min(n, most) for n, most in sizes])
+
+
+def pooled(plane: HostArray, step: int) -> HostArray:
+    """Like `shrunk`, with each cell covering step × step values."""
+    return _largest(plane, [np.arange(0, size, step) for size in plane.shape])
+
+
+def _largest(planes: HostArray, edges: list[HostArray]) -> HostArray:
     low = high = planes
-    for axis, most in ((-2, rows), (-1, columns)):
-        if planes.shape[axis] > most:
-            starts = np.arange(most) * planes.shape[axis] // most
+    for axis, starts in zip((-2, -1), edges, strict=True):
+        if len(starts) < planes.shape[axis]:
             low, high = (
                 np.minimum.reduceat(low, starts, axis),
                 np.maximum.reduceat(high, starts, axis),

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +30,14 @@ def record(
     settings: Settings,
     cancel: threading.Event | None = None,
     only: Key | None = None,
+    on_layer: Callable[[str], None] | None = None,
 ) -> Record:
     start = time.perf_counter()
     steps = plan(snapshot.graph, snapshot.analysis, settings.training)
     worker = pool.borrow(settings)
     while True:
         was_waiting, worker = worker is not None, worker or pool.start(settings)
-        log = _Log(snapshot, steps, worker.child.stderr)
+        log = _Log(snapshot, steps, worker.child.stderr, on_layer)
         worker.child.send(_job(worker, snapshot, settings, steps, only))
         ending = supervise(worker.child, log.note, settings.timeout, cancel)
         died_waiting = was_waiting and not log.accepted and ending and ending.status == "crashed"
@@ -113,13 +114,14 @@ class _Log:
         snapshot: Snapshot,
         steps: Sequence[Step],
         stderr: Capture,
+        on_layer: Callable[[str], None] | None,
     ) -> None:
         self.accepted = False
         self.announced: Ending | None = None
         self.finished: list[str] = []
         self.summaries: dict[Key, Summary] = {}
         self.tensors: dict[Key, Any] = {}
-        self._snapshot, self._stderr = snapshot, stderr
+        self._snapshot, self._stderr, self._on_layer = snapshot, stderr, on_layer
         self._refusals = {step.refusal for step in steps}
         self._layer: str | None = None
         self._backward = False
@@ -133,6 +135,8 @@ class _Log:
                 self.accepted = True
             case "started":
                 self._layer, self._backward = reply["layer"], "backward" in reply
+                if self._on_layer:
+                    self._on_layer(reply["layer"])
             case "tensor":
                 key = tuple(reply["key"])
                 self.summaries[key] = Summary.from_json(reply["summary"])
@@ -202,7 +206,8 @@ def replay(original: Record, key: Key | None) -> dict[Key, Any]:
     if key and key[0] != "gradient":
         last = original.snapshot.producers[key[1]].name if key[0] == "value" else key[1]
     backward = bool(key and key[0] == "gradient")
-    settings = replace(original.settings, backward=backward, until=None if backward else last)
+    until = frozenset(() if backward else [last])
+    settings = replace(original.settings, backward=backward, until=until)
     again = record(original.snapshot, settings, only=key)
     tensors = {
         name: value

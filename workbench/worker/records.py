@@ -24,8 +24,8 @@ class Settings:
     training: bool = False
     seed: int = 0
     precision: DType | None = None
-    until: str | None = None  # the last layer to run
-    until_symptom: str | None = None
+    until: frozenset[str] = frozenset()  # the layers to stop after
+    until_symptoms: frozenset[str] = frozenset()
     backward: bool = False
 
 

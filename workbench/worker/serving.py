@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.backends.engine import Session, Step
 from workbench.engine.devices import open_device, to_host
+from workbench.engine.dtypes import is_float
 from workbench.engine.executor import Executor
 from workbench.errors import WorkbenchError
 from workbench.graph.parameters import Draw
@@ -107,10 +108,12 @@ class Server:
                     ("value", name) if name in step.outputs else ("pre_activation", step.layer)
                 )
                 summary = self._publish(job, key, value, seconds)
-                if key[0] == "value" and summary.symptom:
+                # A constant, or an integer such as an axis, is often zero for good reason.
+                is_data = step.reads and (is_float(summary.dtype) or not summary.size)
+                if key[0] == "value" and summary.symptom and is_data:
                     symptoms.add(summary.symptom)
             self._send("finished", layer=step.layer)
-            if step.layer == settings.until or settings.until_symptom in symptoms:
+            if step.layer in settings.until or settings.until_symptoms & symptoms:
                 return "stopped"
         if settings.backward:
             gradients = session.backward(

@@ -42,7 +42,13 @@ def div(a: Array, b: Array) -> Array:
 @primitive([lambda dy, *_, fmod: dy, lambda dy, y, a, b, fmod: -dy * xp.rint((a - y) / b)])
 def mod(a: Array, b: Array, *, fmod: int = 0) -> Array:
     _refuse_integer_zero(b)
-    return xp.fmod(a, b) if fmod else xp.mod(a, b)
+    if not fmod and not is_float(a.dtype):
+        return xp.mod(a, b)
+    rest = xp.fmod(a, b)
+    if fmod:
+        return rest
+    # CuPy's own mod is a - floor(a / b)·b, which differs at Inf and for large quotients.
+    return xp.copysign(xp.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest), b)
 
 
 @primitive(

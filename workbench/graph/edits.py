@@ -1,0 +1,183 @@
+"""Changes to a network. Each gives a new one, and the old one stays as it was."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.graph.layer import Layer
+from workbench.graph.network import Network
+from workbench.graph.parameters import Draw, thaw
+from workbench.graph.specs import Spec
+from workbench.graph.structure import Graph, LayerNode, output_names
+
+Arrays = Mapping[str, HostArray]
+
+
+def names_in(graph: Graph) -> set[str]:
+    made = (name for node in graph.nodes for name in (node.name, *node.outputs))
+    return {*(spec.name for spec in graph.inputs), *graph.constants, *made}
+
+
+def node_named(graph: Graph, name: str) -> LayerNode:
+    for node in graph.nodes:
+        if node.name == name:
+            return node
+    raise WorkbenchError(f'There is no layer "{name}" any more.')
+
+
+def downstream(graph: Graph, values: Iterable[str]) -> list[LayerNode]:
+    readers: dict[str, list[LayerNode]] = {}
+    for node in graph.nodes:
+        for name in node.sources:
+            readers.setdefault(name, []).append(node)
+    found: dict[int, LayerNode] = {}
+    pending = list(values)
+    while pending:
+        for node in readers.pop(pending.pop(), ()):
+            found[id(node)] = node
+            pending += node.outputs
+    return list(found.values())
+
+
+def rebuilt(
+    network: Network, graph: Graph, new: Arrays | None = None, redrawn: Collection[str] = ()
+) -> Network:
+    """The network with another graph. A parameter is kept unless its layer is gone, needs another
+    shape or is in `redrawn`; a layer with a problem keeps its own until that is mended."""
+    read = {name for node in graph.nodes for name in node.sources}
+    read.update(spec.name for spec in graph.outputs)
+    graph = replace(graph, constants=tuple(filter(read.__contains__, dict.fromkeys(graph.constants))))
+    graph = _with_outputs(network.graph, graph)
+    kept = {*graph.constants}
+    owners = {node.owner for node in graph.nodes}.difference(redrawn)
+    arrays = {
+        name: value
+        for name, value in (network.params.snapshot() | dict(new or {})).items()
+        if not isinstance(value, Draw) and (name in kept or name.rpartition(".")[0] in owners)
+    }
+    result = Network.of_graph(graph, arrays, network.init, network.seed)
+    analysis = result.analysis()
+    unwanted = {draw.name for draw, _ in result.params.misfits()}
+    sound = {node.owner for node in graph.nodes if node.name in analysis.owned}
+    unwanted.update(n for n in arrays.keys() - kept - analysis.parameters.keys() if n.rpartition(".")[0] in sound)
+    for name in unwanted:
+        result.params.discard(name)
+    return result
+
+
+def _with_outputs(old: Graph, new: Graph) -> Graph:
+    """What nothing reads is an output. A file's own choices stand, where they still can."""
+
+    def ends(graph: Graph) -> list[str]:
+        read = {name for node in graph.nodes for name in node.sources}
+        return [node.activation for node in graph.nodes if read.isdisjoint(node.outputs)]
+
+    before, after, made = set(ends(old)), ends(new), names_in(new)
+    kept = [y.name for y in new.outputs if y.name in made and (y.name in after or y.name not in before)]
+    outputs = dict.fromkeys([*kept, *(name for name in after if name and name not in before)])
+    return replace(new, outputs=tuple(map(Spec, outputs or after[-1:])))
+
+
+def _rewired(graph: Graph, change: Callable[[LayerNode], LayerNode]) -> Graph:
+    return replace(graph, nodes=tuple(map(change, graph.nodes)))
+
+
+def _reading(node: LayerNode, substitutes: Mapping[str, str]) -> LayerNode:
+    if substitutes.keys().isdisjoint(node.inputs):
+        return node
+    inputs = [substitutes.get(name, name) for name in node.inputs]
+    if node.layer.input_count[1] == math.inf and node.layer.needs_shapes:
+        inputs = list(filter(None, inputs))  # the inputs of Add or Concat have no fixed places
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    return replace(node, inputs=tuple(inputs))
+
+
+def with_node(graph: Graph, old: LayerNode, new: LayerNode) -> Graph:
+    return _rewired(graph, lambda node: new if node is old else node)
+
+
+def added(graph: Graph, nodes: Sequence[LayerNode]) -> Graph:
+    """Right after the last layer that they read."""
+    read = {name for node in nodes for name in node.inputs}
+    places = [i + 1 for i, node in enumerate(graph.nodes) if not read.isdisjoint(node.outputs)]
+    place = max(places, default=len(graph.nodes))
+    return replace(graph, nodes=(*graph.nodes[:place], *nodes, *graph.nodes[place:]))
+
+
+def rerouted(graph: Graph, old: str, new: str) -> Graph:
+    """Every layer that read one value reads the other."""
+    return _rewired(graph, lambda node: _reading(node, {old: new}))
+
+
+def with_source(graph: Graph, layer: str, position: int | None, value: str) -> Graph:
+    """Connects one of a layer's inputs, or with "" cuts it. None picks the first free one."""
+    node = node_named(graph, layer)
+    inputs = list(node.inputs)
+    if position is None:
+        most = max(node.layer.most_inputs, 1)
+        position = [*inputs, ""].index("")
+        position = position if position < most else 0
+    inputs += [""] * (position + 1 - len(inputs))
+    inputs[position] = value
+    later = downstream(graph, node.outputs)
+    if value and any(value in other.outputs for other in (node, *later)):
+        raise WorkbenchError(f'"{layer}" comes before "{value}", so that would make a cycle.')
+    return with_node(graph, node, _reading(replace(node, inputs=tuple(inputs)), {"": ""}))
+
+
+def without_layer(graph: Graph, name: str) -> Graph:
+    """Closes the gap: what read the layer reads what the layer read."""
+    gone = node_named(graph, name)
+    source = next((x for x in gone.inputs if x and x not in graph.constants), "")
+    substitutes = dict.fromkeys(filter(None, gone.outputs), source)
+    return replace(graph, nodes=tuple(_reading(n, substitutes) for n in graph.nodes if n is not gone))
+
+
+def without_input(graph: Graph, name: str) -> Graph:
+    inputs = tuple(spec for spec in graph.inputs if spec.name != name)
+    return replace(rerouted(graph, name, ""), inputs=inputs)
+
+
+def with_layer(graph: Graph, old: LayerNode, layer: Layer) -> Graph:
+    """Gives a node other arguments, which may change how many outputs it has."""
+    fresh = output_names(old.name, layer.output_count)
+    outputs = (*old.outputs, *fresh[len(old.outputs) :])[: len(fresh)]
+    return with_node(graph, old, replace(old, layer=layer, outputs=outputs))
+
+
+def renamed(network: Network, old: str, new: str, is_input: bool) -> Network:
+    graph = network.graph
+    if not new or new in names_in(graph):
+        raise WorkbenchError(f'The name "{new}" is taken.' if new else "A name cannot be empty.")
+    values, arrays = {old: new}, {}
+    if is_input:
+        inputs = tuple(replace(x, name=new) if x.name == old else x for x in graph.inputs)
+        graph = replace(graph, inputs=inputs)
+    else:
+        node = node_named(graph, old)
+        count = len(node.outputs)
+        follow = node.outputs == output_names(old, count)  # unlike the values of an ONNX file
+        outputs = output_names(new, count) if follow else node.outputs
+        values = dict(zip(node.outputs, outputs, strict=True))
+        graph = with_node(graph, node, replace(node, layer=node.layer.renamed(new), outputs=outputs))
+        graph = _rewired(graph, lambda n: replace(n, shares=new) if n.shares == old else n)
+        own = [n for n in network.params if n.rpartition(".")[0] == old and n not in graph.constants]
+        arrays = {new + n[len(old) :]: thaw(v) for n, v in network.params.snapshot(own).items()}
+    ends = tuple(Spec(values.get(y.name, y.name)) for y in graph.outputs)
+    graph = replace(_rewired(graph, lambda node: _reading(node, values)), outputs=ends)
+    return rebuilt(network, graph, arrays)
+
+
+def runnable_part(network: Network) -> Network:
+    """Without the layers that have a problem, and all that follows them."""
+    graph = network.graph
+    broken = {problem.layer for problem in network.problems if problem.blocks}
+    if not broken:
+        return network
+    lost = [node for node in graph.nodes if node.name in broken]
+    lost += downstream(graph, (name for node in lost for name in node.outputs))
+    names = {node.name for node in lost}
+    return rebuilt(network, replace(graph, nodes=tuple(n for n in graph.nodes if n.name not in names)))

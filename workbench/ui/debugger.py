@@ -1,0 +1,77 @@
+"""Runs a draft in the background, as far as its breakpoints allow."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from workbench.errors import WorkbenchError
+from workbench.graph import edits
+from workbench.runs import Run, run
+from workbench.ui.document import Draft
+from workbench.wording import counted
+
+Mode = Literal["run", "step", "continue"]
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "cpu"
+    training: bool = False
+    gradients: bool = False
+    automatic: bool = False  # runs again after each edit
+    breakpoints: tuple[str, ...] = ()  # layers
+    conditions: tuple[str, ...] = ()  # symptoms
+
+
+@dataclass(eq=False)
+class Attempt:
+    draft: Draft
+    cancel: threading.Event = field(default_factory=threading.Event)
+    order: list[str] = field(default_factory=list)
+    layer: str | None = None  # the one that is running
+    run: Run | None = None
+    remark: str = ""
+
+    def progress(self) -> dict[str, Any]:
+        done = self.order.index(self.layer) if self.layer in self.order else 0
+        return {"layer": self.layer, "done": done, "total": len(self.order)}
+
+    def start(self, options: Options, mode: Mode, paused: Run | None, then: Callable[["Attempt"], None]) -> None:
+        def work() -> None:
+            try:
+                self.run = self._run(options, mode, paused)
+            except WorkbenchError as error:
+                self.remark = str(error)
+            except Exception as error:  # a thread has no cell to show it in
+                self.remark = f"{type(error).__name__}: {error}"
+            then(self)
+
+        threading.Thread(target=work, name="workbench run", daemon=True).start()
+
+    def _run(self, options: Options, mode: Mode, paused: Run | None) -> Run:
+        """A worker keeps nothing between steps: each one runs again, and stops a little later."""
+        whole = self.draft.network
+        network = edits.runnable_part(whole)
+        if not network.graph.nodes:
+            raise WorkbenchError(str(whole.problems[0]) if whole.graph.nodes else "Add a layer first.")
+        if left_out := len(whole.graph.nodes) - len(network.graph.nodes):
+            self.remark = f"{counted(left_out, 'layer')} did not run, because of a problem."
+        self.order = [node.name for node in network.analysis().order]
+        done = paused.layers if paused and mode != "run" else []
+        ahead = self.order[self.order.index(done[-1]) + 1 :] if done and done[-1] in self.order else self.order
+        met = {paused.summary(name).symptom for name in done} if paused else set()
+        stops = [*set(ahead).intersection(options.breakpoints), *set(options.conditions) - met]
+        result = run(
+            network,
+            self.draft.data(),
+            device=options.device,
+            training=options.training,
+            backward=options.gradients,
+            seed=network.seed,
+            until=ahead[:-1][:1] if mode == "step" else stops,
+            cancel=self.cancel,
+            on_layer=lambda name: setattr(self, "layer", name),
+        )
+        result.findings  # noqa: B018 (works them out in this thread)
+        return result

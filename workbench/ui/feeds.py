@@ -1,0 +1,84 @@
+"""Where each input's data comes from."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.formats import images, inputs
+from workbench.graph import feeding
+from workbench.graph.network import Network
+from workbench.graph.specs import Spec, fits
+
+_MOST_VARIABLES = 50
+
+
+@dataclass(frozen=True)
+class Feed:
+    """`source` is a pattern, "junk", "sample:NAME", "variable:NAME", "file:NAME" or "data:NAME"."""
+
+    source: str = "random"
+    content: Any = field(default=None, compare=False)  # a file's bytes, or the data itself
+
+    def data_for(self, network: Network, spec: Spec) -> Any:
+        kind, _, name = self.source.partition(":")
+        if kind in inputs.PATTERNS:
+            return inputs.patterned(network, spec, kind, network.seed)
+        if kind == "junk":  # stray bits, as np.empty may hold
+            bits = np.random.default_rng(network.seed).integers(2**32, size=inputs.filled_shape(spec))
+            return bits.astype(np.uint32).view(np.float32)
+        if kind == "sample":
+            shape = inputs.filled_shape(spec, images.FREE_SIZE)
+            return images.fitted(images.SAMPLES[name](), spec, shape)
+        data = self.content
+        if kind == "file":
+            data = _from_file(name, self.content, spec)
+        if kind == "variable":
+            if name not in _namespace():
+                raise WorkbenchError(f'The notebook has no variable "{name}". Run its cell first.')
+            data = _namespace()[name]
+            data = data.detach().cpu() if hasattr(data, "detach") else data
+        if spec.containers:
+            return data
+        array = feeding.as_array(spec.name, data)
+        lacks_batch = not fits(array.shape, spec.shape) and fits((1, *array.shape), spec.shape)
+        return array[None] if lacks_batch else array
+
+
+def _from_file(name: str, content: bytes, spec: Spec) -> Any:
+    try:
+        arrays = inputs.decoded(name, content, spec)
+    except WorkbenchError as error:
+        raise WorkbenchError(f'Cannot use "{name}". {error}') from None
+    if not isinstance(arrays, dict):
+        return arrays
+    if spec.name not in arrays and len(arrays) != 1:
+        raise WorkbenchError(f'"{name}" has no array "{spec.name}". Name the input after one: {[*arrays]}.')
+    return arrays[spec.name] if spec.name in arrays else arrays.popitem()[1]
+
+
+def _namespace() -> dict[str, Any]:
+    shell = sys.modules["IPython"].get_ipython()
+    return shell.user_ns if shell else vars(sys.modules["__main__"])
+
+
+def choices() -> list[dict[str, str]]:
+    def choice(group: str, source: str, label: str) -> dict[str, str]:
+        return {"group": group, "source": source, "label": label}
+
+    arrays = {
+        name: tuple(value.shape)
+        for name, value in list(_namespace().items())
+        if not name.startswith("_") and hasattr(type(value), "__array__") and getattr(value, "ndim", 0)
+    }
+    return [
+        *(choice("Pattern", name, name) for name in inputs.PATTERNS),
+        choice("Pattern", "junk", "stray bits"),
+        *(choice("Sample picture", f"sample:{name}", name) for name in images.SAMPLES),
+        *(
+            choice("Notebook variable", f"variable:{name}", f"{name} {shape}")
+            for name, shape in list(arrays.items())[-_MOST_VARIABLES:]
+        ),
+    ]

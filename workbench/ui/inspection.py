@@ -1,0 +1,132 @@
+"""The tensor viewer's side in the kernel. It answers with only the cells that are on screen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.graph.parameters import thaw
+from workbench.graph.specs import Spec
+from workbench.runs import Run, record_of
+from workbench.ui.document import Draft, Part
+from workbench.ui.feeds import Feed
+from workbench.ui.literals import parsed
+from workbench.views import pictures, rows
+from workbench.worker.summary import as_tensor, summarize
+
+MOST_EDITABLE = 10_000
+_MOST_BARS, _MOST_CELLS = 128, 2_000_000
+
+
+@dataclass(frozen=True)
+class Tensor:
+    label: str
+    read: Callable[[], Any]
+    edit: Callable[[HostArray], Draft] | None = None
+
+
+def tensors_of(part: Part, draft: Draft, run: Run | None) -> list[Tensor]:
+    """Inputs and parameters are the draft's own, so they can be seen before any run."""
+    summaries = record_of(run).summaries if run else {}
+    network, found = draft.network, []
+
+    def with_gradient(name: str, tensor: Tensor) -> None:
+        found.append(tensor)
+        if run and ("gradient", name) in summaries:
+            found.append(Tensor(f"gradient of {tensor.label}", partial(run.gradients.__getitem__, name)))
+
+    def parameter(name: str) -> HostArray:
+        return thaw(network.params.snapshot([name])[name])
+
+    if isinstance(part, Spec):
+        def fed(array: HostArray) -> Draft:
+            return draft.with_feeds({part.name: Feed("data:edited by hand", array)})
+
+        with_gradient(part.name, Tensor("input", partial(draft.feed(part.name).data_for, network, part), fed))
+        return found
+    for index, name in enumerate(part.outputs):
+        if run and ("value", name) in summaries:
+            label = f"output {index}" if index else "activation"
+            with_gradient(name, Tensor(label, partial(run.__getitem__, name)))
+    if run and ("pre_activation", part.name) in summaries:
+        found.append(Tensor("pre-activation", partial(run.pre_activation, part.name)))
+    constants = [name for name in part.sources if name in draft.graph.constants]
+    for name in (*network.analysis().owned.get(part.name, ()), *constants):
+        edit = partial(_with_parameter, draft, name)
+        with_gradient(name, Tensor(name.removeprefix(f"{part.name}."), partial(parameter, name), edit))
+    return found
+
+
+def _with_parameter(draft: Draft, name: str, array: HostArray) -> Draft:
+    return draft.with_graph(draft.graph, {name: array})
+
+
+class Lens:
+    """One tensor, read once, for as long as the viewer stays on it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._array = tensor, as_tensor(tensor.read())
+        self._numbers = pictures.numbers(self._array)
+
+    def about(self) -> dict[str, Any]:
+        array, summary = self._array, summarize(self._array)
+        facts = [rows.value_range(summary), f"{rows.percent(summary.zero_fraction)} zeros", rows.specials(summary)]
+        if summary.mean == summary.mean:
+            facts.insert(1, f"mean {summary.mean:.3g} ± {summary.std:.3g}")
+        about = {
+            "shape": array.shape,
+            "title": f"{array.dtype} {array.shape}",
+            "facts": " · ".join(filter(None, facts)),
+            "isEditable": self._tensor.edit is not None and array.size <= MOST_EDITABLE,
+        }
+        if self._numbers is None:
+            return about | {"text": str(array)[:2000] if array.size else "It is empty."}
+        sizes = np.abs(pictures.ordinary_sample(self._numbers))
+        shares, edges = pictures.binned(self._numbers, summary, 48, 200_000)
+        return about | {
+            "peak": pictures.peak_of(self._numbers),
+            "floor": float(np.quantile(sizes, 0.01, method="lower")) if sizes.size else 1.0,
+            "histogram": {"shares": shares.tolist(), "low": edges[0], "high": edges[-1], "zeros": summary.zero_fraction},
+        }
+
+    def zero_shares(self, axis: int) -> list[float]:
+        """For each index of an axis. Where there are too many, a bar shows the highest of a few."""
+        assert self._numbers is not None
+        others = tuple(other for other in range(self._numbers.ndim) if other != axis)
+        shares = np.mean(self._numbers == 0, axis=others)
+        return pictures.shrunk(shares[None], 1, _MOST_BARS)[0].tolist()
+
+    def cells(
+        self, axes: Sequence[int | None], index: Sequence[int], patches: Sequence[Sequence[int]], step: int
+    ) -> bytes:
+        """`axes` are those of the tiles, rows and columns, and `index` fixes the others. A patch is
+        (tile, top, bottom, left, right), and each of its cells stands for step × step values."""
+        assert self._numbers is not None
+        shown = [axis for axis in axes if axis is not None]
+        picked = self._numbers[(*(slice(None) if a in shown else i for a, i in enumerate(index)), ...)]
+        planes = picked.transpose(np.argsort(np.argsort(shown)))
+        planes = planes[tuple(None if axis is None else slice(None) for axis in axes)]
+        parts, room = [], _MOST_CELLS
+        for tile, top, bottom, left, right in patches:
+            parts.append(pictures.pooled(planes[tile, top:bottom, left:right], step).astype(np.float64).tobytes())
+            if (room := room - len(parts[-1]) // 8) < 0:
+                raise WorkbenchError("That is more cells than a screen has.")
+        return b"".join(parts)
+
+    def value(self, index: Sequence[int]) -> str:
+        return str(self._array[tuple(index)])
+
+    def edited(self, index: Sequence[int], text: str) -> Draft:
+        array, number = np.array(self._array), parsed(text)
+        try:
+            if self._tensor.edit is None or not isinstance(number, int | float):
+                raise ValueError
+            with np.errstate(all="ignore"):
+                array[tuple(index)] = number
+        except (ValueError, OverflowError):
+            raise WorkbenchError(f'"{text}" is not a {array.dtype} number.') from None
+        return self._tensor.edit(array)
