@@ -79,7 +79,9 @@ def run(
     network = snapshot.network_of(net, inputs, precision)
     frozen = snapshot.with_loss(snapshot.take(network, inputs, precision, check), loss, target)
     is_several = isinstance(until, list | tuple | set | frozenset)
-    stops = frozenset(map(str, until or ()) if is_several else [] if until is None else [str(until)])
+    stops = frozenset(
+        map(str, until or ()) if is_several else [] if until is None else [str(until)]
+    )
     for stop in stops.difference(frozen.nodes, _SYMPTOMS):
         advice = suggestion(stop, [*frozen.nodes, *_SYMPTOMS])
         raise WorkbenchError(f"Cannot run until {stop!r}. {advice}")

@@ -27,9 +27,11 @@ def find(trace: Trace) -> Iterator[Finding]:
         severity: Severity = "warning"
         if trace.reaches_end(spread) and _is_quantity(trace, spread):
             severity = "error"
-        elif trace.signal.isdisjoint(spread.values) or spread.first.activation not in spread.values:
-            continue
-        elif not spread.source and trace.operation(spread.first) in _SELECTING:
+        elif (
+            trace.signal.isdisjoint(spread.values)
+            or spread.first.activation not in spread.values
+            or (not spread.source and trace.operation(spread.first) in _SELECTING)
+        ):
             continue
         elif spread.source in data and not no_data:  # such as a recurrent network's first state
             severity = "info"

@@ -59,7 +59,7 @@ def _digit() -> Image.Image:
 
 
 def _rings() -> Image.Image:
-    y, x = np.mgrid[-1:1:256j, -1:1:256j]  # type: ignore[misc]
+    y, x = np.mgrid[-1:1:256j, -1:1:256j]
     return Image.fromarray((127.5 + 127.5 * np.cos(12 * np.hypot(x, y))).astype(np.uint8))
 
 

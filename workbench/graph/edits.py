@@ -48,7 +48,9 @@ def rebuilt(
     shape or is in `redrawn`; a layer with a problem keeps its own until that is mended."""
     read = {name for node in graph.nodes for name in node.sources}
     read.update(spec.name for spec in graph.outputs)
-    graph = replace(graph, constants=tuple(filter(read.__contains__, dict.fromkeys(graph.constants))))
+    graph = replace(
+        graph, constants=tuple(filter(read.__contains__, dict.fromkeys(graph.constants)))
+    )
     graph = _with_outputs(network.graph, graph)
     kept = {*graph.constants}
     owners = {node.owner for node in graph.nodes}.difference(redrawn)
@@ -61,7 +63,11 @@ def rebuilt(
     analysis = result.analysis()
     unwanted = {draw.name for draw, _ in result.params.misfits()}
     sound = {node.owner for node in graph.nodes if node.name in analysis.owned}
-    unwanted.update(n for n in arrays.keys() - kept - analysis.parameters.keys() if n.rpartition(".")[0] in sound)
+    unwanted.update(
+        n
+        for n in arrays.keys() - kept - analysis.parameters.keys()
+        if n.rpartition(".")[0] in sound
+    )
     for name in unwanted:
         result.params.discard(name)
     return result
@@ -75,7 +81,9 @@ def _with_outputs(old: Graph, new: Graph) -> Graph:
         return [node.activation for node in graph.nodes if read.isdisjoint(node.outputs)]
 
     before, after, made = set(ends(old)), ends(new), names_in(new)
-    kept = [y.name for y in new.outputs if y.name in made and (y.name in after or y.name not in before)]
+    kept = [
+        y.name for y in new.outputs if y.name in made and (y.name in after or y.name not in before)
+    ]
     outputs = dict.fromkeys([*kept, *(name for name in after if name and name not in before)])
     return replace(new, outputs=tuple(map(Spec, outputs or after[-1:])))
 
@@ -133,7 +141,9 @@ def without_layer(graph: Graph, name: str) -> Graph:
     gone = node_named(graph, name)
     source = next((x for x in gone.inputs if x and x not in graph.constants), "")
     substitutes = dict.fromkeys(filter(None, gone.outputs), source)
-    return replace(graph, nodes=tuple(_reading(n, substitutes) for n in graph.nodes if n is not gone))
+    return replace(
+        graph, nodes=tuple(_reading(n, substitutes) for n in graph.nodes if n is not gone)
+    )
 
 
 def without_input(graph: Graph, name: str) -> Graph:
@@ -162,9 +172,13 @@ def renamed(network: Network, old: str, new: str, is_input: bool) -> Network:
         follow = node.outputs == output_names(old, count)  # unlike the values of an ONNX file
         outputs = output_names(new, count) if follow else node.outputs
         values = dict(zip(node.outputs, outputs, strict=True))
-        graph = with_node(graph, node, replace(node, layer=node.layer.renamed(new), outputs=outputs))
+        graph = with_node(
+            graph, node, replace(node, layer=node.layer.renamed(new), outputs=outputs)
+        )
         graph = _rewired(graph, lambda n: replace(n, shares=new) if n.shares == old else n)
-        own = [n for n in network.params if n.rpartition(".")[0] == old and n not in graph.constants]
+        own = [
+            n for n in network.params if n.rpartition(".")[0] == old and n not in graph.constants
+        ]
         arrays = {new + n[len(old) :]: thaw(v) for n, v in network.params.snapshot(own).items()}
     ends = tuple(Spec(values.get(y.name, y.name)) for y in graph.outputs)
     graph = replace(_rewired(graph, lambda node: _reading(node, values)), outputs=ends)
@@ -180,4 +194,6 @@ def runnable_part(network: Network) -> Network:
     lost = [node for node in graph.nodes if node.name in broken]
     lost += downstream(graph, (name for node in lost for name in node.outputs))
     names = {node.name for node in lost}
-    return rebuilt(network, replace(graph, nodes=tuple(n for n in graph.nodes if n.name not in names)))
+    return rebuilt(
+        network, replace(graph, nodes=tuple(n for n in graph.nodes if n.name not in names))
+    )

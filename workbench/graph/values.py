@@ -112,7 +112,9 @@ def _operand(layer: Layer, given: Any, position: int, known: Sequence[Spec | Non
     return constant_operand(layer, given, position, known)
 
 
-def constant_operand(layer: Layer, given: Any, position: int, known: Sequence[Spec | None]) -> HostArray:
+def constant_operand(
+    layer: Layer, given: Any, position: int, known: Sequence[Spec | None]
+) -> HostArray:
     """Numbers given as an input, in the type that goes with the `known` other inputs."""
     try:
         array = np.array(given)

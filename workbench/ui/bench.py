@@ -31,7 +31,7 @@ def _synced() -> Any:
     return traitlets.Any(None).tag(sync=True)
 
 
-class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
+class Workbench(anywidget.AnyWidget):
     """Builds, runs and debugs a network with the mouse.
 
     `net` is a network, a file or nothing. `inputs` is an array, or a dict of them, to run it on.
@@ -42,7 +42,11 @@ class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
     _catalog, _graph, _form, _results, _status = (_synced() for _ in range(5))
 
     def __init__(
-        self, net: Network | str | os.PathLike[str] | None = None, inputs: Any = None, *, trust: bool = False
+        self,
+        net: Network | str | os.PathLike[str] | None = None,
+        inputs: Any = None,
+        *,
+        trust: bool = False,
     ) -> None:
         draft, path = Draft(), None
         if isinstance(net, Network):
@@ -51,13 +55,20 @@ class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
             draft, path = Draft(files.opened(net, trust)), Path(net).expanduser()
         if inputs is not None:
             given = feeding.by_name(draft.graph.inputs, inputs)
-            draft = draft.with_feeds({name: Feed("data:given", data) for name, data in given.items()})
+            draft = draft.with_feeds(
+                {name: Feed("data:given", data) for name, data in given.items()}
+            )
         super().__init__(
             _catalog={
                 "entries": catalog.entries(),
                 "templates": list(TEMPLATES),
                 "initializers": forms.INITIALIZERS,
-                "colours": {"ramp": colours.RAMP, "zero": colours.ZERO, "nan": colours.NAN, "inf": colours.INF},
+                "colours": {
+                    "ramp": colours.RAMP,
+                    "zero": colours.ZERO,
+                    "nan": colours.NAN,
+                    "inf": colours.INF,
+                },
             }
         )
         self._session = Session(draft, path, self._publish)
@@ -69,7 +80,7 @@ class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
 
     @property
     def network(self) -> Network:
-        """What is on the canvas. An edit there makes a new network, and leaves the old one alone."""
+        """What is on the canvas. An edit there makes a new network, and leaves this one alone."""
         return self._session.draft.network
 
     @network.setter
@@ -105,7 +116,9 @@ class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
                 self._revision += 1
                 self._still.refresh_soon()
             if attempt is not session.finished:
-                self._results = (session.results() or {}) | {"revision": self._revision}
+                self._results = session.last_run and scene.results_of(
+                    session.last_run, self._revision
+                )
             self._form = session.form()
             self._status = session.status() | {"revision": self._revision}
 
@@ -125,6 +138,6 @@ class Workbench(anywidget.AnyWidget):  # type: ignore[misc]
         self.send(reply, binary)
 
     def _ipython_display_(self) -> None:
-        bundle, metadata = self._repr_mimebundle_()
+        bundle, metadata = self._repr_mimebundle_() or ({}, {})
         display(bundle | {"text/plain": "Workbench"}, metadata=metadata, raw=True)
         self._still.show()

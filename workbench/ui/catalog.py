@@ -61,14 +61,21 @@ def _first_paragraph(text: str) -> str:
 @functools.cache
 def entries() -> list[dict[str, str]]:
     def entry(kind: str, group: str, text: str) -> dict[str, str]:
-        return {"kind": kind, "label": kind.removeprefix(OPERATOR_PREFIX), "group": group, "help": text}
+        return {
+            "kind": kind,
+            "label": kind.removeprefix(OPERATOR_PREFIX),
+            "group": group,
+            "help": text,
+        }
 
     found = [entry(INPUT, "Core", "Where data enters. In its shape, None stands for any size.")]
     for module, group in _GROUPS.items():
         kinds = [k for k, v in Layer.kinds.items() if v.__module__ == f"workbench.nn.{module}"]
         found += (entry(k, group, " ".join(Layer.kinds[k].__doc__.split())) for k in kinds)
     operators = sorted({s.name for s in onnx.defs.get_all_schemas() if not s.domain})
-    return found + [entry(OPERATOR_PREFIX + n, "ONNX operator", help_of(_operator(n))) for n in operators]
+    return found + [
+        entry(OPERATOR_PREFIX + n, "ONNX operator", help_of(_operator(n))) for n in operators
+    ]
 
 
 def _operator(name: str) -> nn.Op:
@@ -84,7 +91,9 @@ def new_layer(kind: str, source: Spec | None) -> Layer:
         body = nn.Dense(width if isinstance(width, int) else 16, "relu", flatten=False)
         return Layer.kinds[kind](body)
     parameters = inspect.signature(Layer.kinds[kind]).parameters.values()
-    return Layer.kinds[kind](**{p.name: _STARTING_VALUES[p.name] for p in parameters if p.default is p.empty})
+    return Layer.kinds[kind](
+        **{p.name: _STARTING_VALUES[p.name] for p in parameters if p.default is p.empty}
+    )
 
 
 def new_input(name: str, reader: Layer | None = None) -> Spec:
@@ -95,7 +104,11 @@ def new_input(name: str, reader: Layer | None = None) -> Spec:
         "NCDHW": (None, 1, 8, 8, 8),
         "TNC": (12, 1, 8),
     }
-    by_module = {"attention": (None, 12, 8), "blocks": (None, 12, 8), "sequences": (12, 1, 8)}
+    by_module: dict[str, Any] = {
+        "attention": (None, 12, 8),
+        "blocks": (None, 12, 8),
+        "sequences": (12, 1, 8),
+    }
     if isinstance(reader, nn.Embedding):
         return declared_spec(name, (None, 12), "int64")
     shape = by_module.get(type(reader).__module__.rpartition(".")[2], (None, 8))

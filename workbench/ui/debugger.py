@@ -27,6 +27,7 @@ class Options:
 @dataclass(eq=False)
 class Attempt:
     draft: Draft
+    was_asked_for: bool  # as opposed to following an edit
     cancel: threading.Event = field(default_factory=threading.Event)
     order: list[str] = field(default_factory=list)
     layer: str | None = None  # the one that is running
@@ -37,7 +38,9 @@ class Attempt:
         done = self.order.index(self.layer) if self.layer in self.order else 0
         return {"layer": self.layer, "done": done, "total": len(self.order)}
 
-    def start(self, options: Options, mode: Mode, paused: Run | None, then: Callable[["Attempt"], None]) -> None:
+    def start(
+        self, options: Options, mode: Mode, paused: Run | None, then: Callable[["Attempt"], None]
+    ) -> None:
         def work() -> None:
             try:
                 self.run = self._run(options, mode, paused)
@@ -54,12 +57,18 @@ class Attempt:
         whole = self.draft.network
         network = edits.runnable_part(whole)
         if not network.graph.nodes:
-            raise WorkbenchError(str(whole.problems[0]) if whole.graph.nodes else "Add a layer first.")
+            raise WorkbenchError(
+                str(whole.problems[0]) if whole.graph.nodes else "Add a layer first."
+            )
         if left_out := len(whole.graph.nodes) - len(network.graph.nodes):
             self.remark = f"{counted(left_out, 'layer')} did not run, because of a problem."
         self.order = [node.name for node in network.analysis().order]
         done = paused.layers if paused and mode != "run" else []
-        ahead = self.order[self.order.index(done[-1]) + 1 :] if done and done[-1] in self.order else self.order
+        ahead = (
+            self.order[self.order.index(done[-1]) + 1 :]
+            if done and done[-1] in self.order
+            else self.order
+        )
         met = {paused.summary(name).symptom for name in done} if paused else set()
         stops = [*set(ahead).intersection(options.breakpoints), *set(options.conditions) - met]
         result = run(

@@ -27,7 +27,9 @@ class Feed:
         if kind in inputs.PATTERNS:
             return inputs.patterned(network, spec, kind, network.seed)
         if kind == "junk":  # stray bits, as np.empty may hold
-            bits = np.random.default_rng(network.seed).integers(2**32, size=inputs.filled_shape(spec))
+            bits = np.random.default_rng(network.seed).integers(
+                2**32, size=inputs.filled_shape(spec)
+            )
             return bits.astype(np.uint32).view(np.float32)
         if kind == "sample":
             shape = inputs.filled_shape(spec, images.FREE_SIZE)
@@ -55,7 +57,9 @@ def _from_file(name: str, content: bytes, spec: Spec) -> Any:
     if not isinstance(arrays, dict):
         return arrays
     if spec.name not in arrays and len(arrays) != 1:
-        raise WorkbenchError(f'"{name}" has no array "{spec.name}". Name the input after one: {[*arrays]}.')
+        raise WorkbenchError(
+            f'"{name}" has no array "{spec.name}". Name the input after one: {[*arrays]}.'
+        )
     return arrays[spec.name] if spec.name in arrays else arrays.popitem()[1]
 
 
@@ -71,7 +75,9 @@ def choices() -> list[dict[str, str]]:
     arrays = {
         name: tuple(value.shape)
         for name, value in list(_namespace().items())
-        if not name.startswith("_") and hasattr(type(value), "__array__") and getattr(value, "ndim", 0)
+        if not name.startswith("_")
+        and hasattr(type(value), "__array__")
+        and getattr(value, "shape", None)
     }
     return [
         *(choice("Pattern", name, name) for name in inputs.PATTERNS),

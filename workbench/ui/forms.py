@@ -30,7 +30,15 @@ from workbench.ui.wiring import Change
 
 Field = dict[str, Any]
 
-INITIALIZERS = ["Xavier()", "He()", "Normal(0.05)", "Uniform(0.07)", "Zero()", "One()", "Constant(0.5)"]
+INITIALIZERS = [
+    "Xavier()",
+    "He()",
+    "Normal(0.05)",
+    "Uniform(0.07)",
+    "Zero()",
+    "One()",
+    "Constant(0.5)",
+]
 _MOST_SUGGESTIONS = 200
 
 
@@ -52,7 +60,13 @@ def form_of(draft: Draft, part: Part) -> dict[str, Any]:
     layer = part.layer
     fields += _attributes(layer) if isinstance(layer, nn.Op) else _arguments(layer)
     ports = list(_ports(draft, part))
-    return {"id": id_of(part), "label": layer.label, "help": help_of(layer), "fields": fields, "ports": ports}
+    return {
+        "id": id_of(part),
+        "label": layer.label,
+        "help": help_of(layer),
+        "fields": fields,
+        "ports": ports,
+    }
 
 
 def _members(hint: Any) -> list[Any]:
@@ -73,9 +87,13 @@ def _arguments(layer: Layer) -> Iterator[Field]:
             yield _field(key, _source(value), "Python that ends in a def or a lambda", "code")
         elif Initializer in members:
             empty = "the network's" if defaults[name] is None else spelled(defaults[name])
-            yield _field(key, spelled(value), "An initialiser", options=INITIALIZERS, placeholder=empty)
+            yield _field(
+                key, spelled(value), "An initialiser", options=INITIALIZERS, placeholder=empty
+            )
         elif words:
-            yield _field(key, spelled(value), control="choice", options=[""] * (NoneType in members) + words)
+            yield _field(
+                key, spelled(value), control="choice", options=[""] * (NoneType in members) + words
+            )
         else:
             default = "" if defaults[name] is dataclasses.MISSING else str(defaults[name])
             yield _field(key, spelled(value), describe(hint).capitalize(), placeholder=default)
@@ -109,16 +127,28 @@ def _attributes(layer: nn.Op) -> Iterator[Field]:
 
 def _ports(draft: Draft, node: LayerNode) -> Iterator[Field]:
     graph, names = draft.graph, node.layer.input_names
-    values = [*(x.name for x in graph.inputs), *(y for n in graph.nodes if n is not node for y in n.outputs)]
+    values = [
+        *(x.name for x in graph.inputs),
+        *(y for n in graph.nodes if n is not node for y in n.outputs),
+    ]
     options = list(filter(None, values)) if len(values) <= _MOST_SUGGESTIONS else []
-    count = max(len(node.inputs), int(min(node.layer.most_inputs, max(len(node.inputs) + 1, len(names)))))
+    count = max(
+        len(node.inputs), int(min(node.layer.most_inputs, max(len(node.inputs) + 1, len(names))))
+    )
     for position, value in enumerate([*node.inputs, *[""] * count][:count]):
         if value.startswith(f"{node.name}.input") and value in graph.constants:
             array = thaw(draft.network.params.snapshot([value])[value])
             value = spelled(array) if array.size <= SMALL else value
         label = names[min(position, len(names) - 1)] if names else "input"
         hint = "A layer or an input by name, or numbers such as [1, -1]"
-        yield _field(f"port:{position}", value, hint, label=label, options=options, placeholder="not connected")
+        yield _field(
+            f"port:{position}",
+            value,
+            hint,
+            label=label,
+            options=options,
+            placeholder="not connected",
+        )
 
 
 def fill_in(draft: Draft, box: str, key: str, text: str) -> Change:
@@ -156,7 +186,11 @@ def _argument(layer: Layer, name: str, text: str) -> Any:
 
 def _with_setting(layer: nn.Op, section: str, name: str, text: str) -> nn.Op:
     attributes = dict(layer.attributes)
-    settings: dict[str, Any] = {"opset": layer.opset, "outputs": layer.outputs, "domain": layer.domain}
+    settings: dict[str, Any] = {
+        "opset": layer.opset,
+        "outputs": layer.outputs,
+        "domain": layer.domain,
+    }
     about = layer.schema.attributes.get(name) if layer.schema else None
     kind = int(about.type) if about else None  # type: ignore[call-overload]
     value = text if kind == onnx.AttributeProto.STRING else parsed(text)
@@ -167,9 +201,17 @@ def _with_setting(layer: nn.Op, section: str, name: str, text: str) -> nn.Op:
     elif kind == onnx.AttributeProto.TENSOR:
         like = attributes.get(name)
         array = constant_operand(layer, value, 0, [])
-        attributes[name] = array.astype(like.dtype) if isinstance(like, np.ndarray) and array.dtype != object else array
+        attributes[name] = (
+            array.astype(like.dtype)
+            if isinstance(like, np.ndarray) and array.dtype != object
+            else array
+        )
     else:
-        wants_list = kind in (onnx.AttributeProto.INTS, onnx.AttributeProto.FLOATS, onnx.AttributeProto.STRINGS)
+        wants_list = kind in (
+            onnx.AttributeProto.INTS,
+            onnx.AttributeProto.FLOATS,
+            onnx.AttributeProto.STRINGS,
+        )
         attributes[name] = (value,) if wants_list and not isinstance(value, tuple) else value
     return nn.Op(layer.op_type, attributes, name=layer.name, **settings)
 
@@ -182,10 +224,17 @@ def _with_port(draft: Draft, node: LayerNode, position: int, text: str) -> Draft
         return draft.with_graph(edits.with_source(graph, node.name, position, value))
     if isinstance(numbers := parsed(text), str | NoneType):
         raise WorkbenchError(f'There is no layer or input "{text}". Give a name, or numbers.')
-    known = [None if i == position or not x.name else x for i, x in enumerate(analysis.inputs_of(node))]
+    known = [
+        None if i == position or not x.name else x for i, x in enumerate(analysis.inputs_of(node))
+    ]
     array = constant_operand(node.layer, numbers, position, known)
-    name = unique(f"{node.name}.input{position}", edits.names_in(graph) - set(node.inputs[position : position + 1]))
-    graph = replace(edits.with_source(graph, node.name, position, name), constants=(*graph.constants, name))
+    name = unique(
+        f"{node.name}.input{position}",
+        edits.names_in(graph) - set(node.inputs[position : position + 1]),
+    )
+    graph = replace(
+        edits.with_source(graph, node.name, position, name), constants=(*graph.constants, name)
+    )
     return draft.with_graph(graph, {name: array})
 
 
@@ -199,7 +248,9 @@ def reinitialised(draft: Draft, init: Any, seed: Any) -> Draft:
 def trusted(draft: Draft) -> Draft:
     def opened(node: LayerNode) -> LayerNode:
         saved = {k: v for k, v in vars(node.layer).items() if isinstance(v, SavedFunction)}
-        changes: dict[str, Any] = {name: replace(value, trusted=True) for name, value in saved.items()}
+        changes: dict[str, Any] = {
+            name: replace(value, trusted=True) for name, value in saved.items()
+        }
         return replace(node, layer=replace(node.layer, **changes)) if saved else node
 
     return draft.with_graph(replace(draft.graph, nodes=tuple(map(opened, draft.graph.nodes))))

@@ -1,7 +1,7 @@
 """The tensor viewer's side in the kernel. It answers with only the cells that are on screen."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -37,16 +37,21 @@ def tensors_of(part: Part, draft: Draft, run: Run | None) -> list[Tensor]:
     def with_gradient(name: str, tensor: Tensor) -> None:
         found.append(tensor)
         if run and ("gradient", name) in summaries:
-            found.append(Tensor(f"gradient of {tensor.label}", partial(run.gradients.__getitem__, name)))
+            found.append(
+                Tensor(f"gradient of {tensor.label}", partial(run.gradients.__getitem__, name))
+            )
 
     def parameter(name: str) -> HostArray:
         return thaw(network.params.snapshot([name])[name])
 
     if isinstance(part, Spec):
+
         def fed(array: HostArray) -> Draft:
             return draft.with_feeds({part.name: Feed("data:edited by hand", array)})
 
-        with_gradient(part.name, Tensor("input", partial(draft.feed(part.name).data_for, network, part), fed))
+        with_gradient(
+            part.name, Tensor("input", partial(draft.feed(part.name).data_for, network, part), fed)
+        )
         return found
     for index, name in enumerate(part.outputs):
         if run and ("value", name) in summaries:
@@ -57,7 +62,9 @@ def tensors_of(part: Part, draft: Draft, run: Run | None) -> list[Tensor]:
     constants = [name for name in part.sources if name in draft.graph.constants]
     for name in (*network.analysis().owned.get(part.name, ()), *constants):
         edit = partial(_with_parameter, draft, name)
-        with_gradient(name, Tensor(name.removeprefix(f"{part.name}."), partial(parameter, name), edit))
+        with_gradient(
+            name, Tensor(name.removeprefix(f"{part.name}."), partial(parameter, name), edit)
+        )
     return found
 
 
@@ -74,7 +81,11 @@ class Lens:
 
     def about(self) -> dict[str, Any]:
         array, summary = self._array, summarize(self._array)
-        facts = [rows.value_range(summary), f"{rows.percent(summary.zero_fraction)} zeros", rows.specials(summary)]
+        facts = [
+            rows.value_range(summary),
+            f"{rows.percent(summary.zero_fraction)} zeros",
+            rows.specials(summary),
+        ]
         if summary.mean == summary.mean:
             facts.insert(1, f"mean {summary.mean:.3g} ± {summary.std:.3g}")
         about = {
@@ -87,11 +98,12 @@ class Lens:
             return about | {"text": str(array)[:2000] if array.size else "It is empty."}
         sizes = np.abs(pictures.ordinary_sample(self._numbers))
         shares, edges = pictures.binned(self._numbers, summary, 48, 200_000)
-        return about | {
+        numbers = {
             "peak": pictures.peak_of(self._numbers),
             "floor": float(np.quantile(sizes, 0.01, method="lower")) if sizes.size else 1.0,
-            "histogram": {"shares": shares.tolist(), "low": edges[0], "high": edges[-1], "zeros": summary.zero_fraction},
+            "histogram": {"shares": shares.tolist(), "low": edges[0], "high": edges[-1]},
         }
+        return about | {"numbers": numbers}
 
     def zero_shares(self, axis: int) -> list[float]:
         """For each index of an axis. Where there are too many, a bar shows the highest of a few."""
@@ -101,18 +113,28 @@ class Lens:
         return pictures.shrunk(shares[None], 1, _MOST_BARS)[0].tolist()
 
     def cells(
-        self, axes: Sequence[int | None], index: Sequence[int], patches: Sequence[Sequence[int]], step: int
+        self,
+        axes: Sequence[int | None],
+        index: Sequence[int],
+        patches: Sequence[Sequence[int]],
+        steps: Sequence[int],
     ) -> bytes:
         """`axes` are those of the tiles, rows and columns, and `index` fixes the others. A patch is
-        (tile, top, bottom, left, right), and each of its cells stands for step × step values."""
+        (tile, top, bottom, left, right), and each of its cells covers `steps` rows and columns."""
         assert self._numbers is not None
         shown = [axis for axis in axes if axis is not None]
-        picked = self._numbers[(*(slice(None) if a in shown else i for a, i in enumerate(index)), ...)]
+        picked = self._numbers[
+            (*(slice(None) if a in shown else i for a, i in enumerate(index)), ...)
+        ]
         planes = picked.transpose(np.argsort(np.argsort(shown)))
         planes = planes[tuple(None if axis is None else slice(None) for axis in axes)]
         parts, room = [], _MOST_CELLS
         for tile, top, bottom, left, right in patches:
-            parts.append(pictures.pooled(planes[tile, top:bottom, left:right], step).astype(np.float64).tobytes())
+            parts.append(
+                pictures.pooled(planes[tile, top:bottom, left:right], steps)
+                .astype(np.float64)
+                .tobytes()
+            )
             if (room := room - len(parts[-1]) // 8) < 0:
                 raise WorkbenchError("That is more cells than a screen has.")
         return b"".join(parts)

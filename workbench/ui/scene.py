@@ -10,10 +10,11 @@ from workbench.graph.specs import Spec
 from workbench.graph.structure import Graph, LayerNode
 from workbench.runs import Run, record_of
 from workbench.ui.document import Draft, id_of
-from workbench.views import rows
+from workbench.views import pictures, rows
 from workbench.views.text import last_lines
 
 _MOST_FINDINGS = 50
+_THUMBNAIL = (72, 34)
 
 
 def graph_of(draft: Draft) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _shape(spec: Spec) -> str:
     return "?" if spec.shape is None else str(spec.shape).replace("'", "")
 
 
-def results_of(run: Run) -> dict[str, Any]:
+def results_of(run: Run, revision: int) -> dict[str, Any]:
     record, failure = record_of(run), run.failure
     graph, input_count = record.snapshot.graph, len(record.snapshot.inputs)
     layers = {
@@ -81,11 +82,14 @@ def results_of(run: Run) -> dict[str, Any]:
         "layers": layers,
         "findings": [_finding(graph, finding) for finding in run.findings[:_MOST_FINDINGS]],
         "notes": run.notes,
+        "pausedAt": f"layer:{run.layers[-1]}" if run.status == "stopped" else None,
+        "revision": revision,
         "output": last_lines(run.stdout + ("" if failure else run.stderr)),
         "failure": failure and {
             "box": None if failure.layer is None else f"layer:{failure.layer}",
             "mark": failure.signal or rows.ENDINGS[run.status].upper(),
             "message": failure.message,
+            "brief": last_lines(failure.stderr, 3).removeprefix("…\n") or failure.message,
             "traceback": failure.traceback,
             "stderr": last_lines(failure.stderr, 40),
         },
@@ -100,7 +104,9 @@ def _finding(graph: Graph, finding: Finding) -> dict[str, Any]:
     path = [*inputs, *([id_of(origin)] if origin else [])]
     if target:  # the layers that lie after the cause and before the symptom
         wanted = set(target.outputs)
-        later = {n.name for n in edits.downstream(graph, origin.outputs if origin else [finding.cause])}
+        later = {
+            n.name for n in edits.downstream(graph, origin.outputs if origin else [finding.cause])
+        }
         for node in reversed(graph.nodes):
             if node is target or (node.name in later and not wanted.isdisjoint(node.outputs)):
                 wanted.update(node.sources)
@@ -111,3 +117,24 @@ def _finding(graph: Graph, finding: Finding) -> dict[str, Any]:
         "box": id_of(target) if target else f"input:{finding.layer}",
         "path": [*path, *(f"layer:{name}" for name in finding.affected)],
     }
+
+
+def focus_of(run: Run, selection: str | None) -> str | None:
+    """The box to select after a run: where it ended early or went wrong, if it did."""
+    last = f"layer:{run.layers[-1]}" if run.layers else None
+    if run.failure and run.failure.layer is not None:
+        return f"layer:{run.failure.layer}"
+    if run.status == "stopped":
+        return last
+    if run.findings and run.findings[0].severity == "error":
+        return _finding(record_of(run).snapshot.graph, run.findings[0])["box"]
+    return selection or last
+
+
+def thumbnails(run: Run, boxes: list[str]) -> dict[str, str | None]:
+    record = record_of(run)
+    kept = record.tensors.kept
+    values = {f"input:{name}": value for name, value in record.snapshot.inputs.items()}
+    values |= {id_of(node): kept.get(("value", node.activation)) for node in record.finished}
+    made = {box: pictures.thumbnail(values.get(box), *_THUMBNAIL) for box in boxes}
+    return {box: None if x is None else pictures.data_url(x) for box, x in made.items()}

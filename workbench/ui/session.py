@@ -10,7 +10,7 @@ from workbench import memory
 from workbench.errors import WorkbenchError
 from workbench.formats import files
 from workbench.graph.structure import unique
-from workbench.runs import Run, record_of
+from workbench.runs import Run
 from workbench.sources import to_source
 from workbench.ui import feeds, forms, scene, wiring
 from workbench.ui.debugger import Attempt, Mode, Options
@@ -19,7 +19,6 @@ from workbench.ui.feeds import Feed
 from workbench.ui.inspection import Lens, tensors_of
 from workbench.ui.literals import parsed, spelled
 from workbench.ui.templates import TEMPLATES
-from workbench.views import pictures
 from workbench.wording import byte_size
 
 _EDITS: dict[str, Callable[..., wiring.Change]] = {
@@ -34,7 +33,6 @@ _EDITS: dict[str, Callable[..., wiring.Change]] = {
         forms.fill_in,
     )
 }
-_THUMBNAIL = (96, 48)
 _MOST_FILES = 200
 
 
@@ -101,7 +99,7 @@ class Session:
     def _changed(self) -> None:
         self.remark = ""
         if self.options.automatic and self.draft.graph.nodes:
-            self.do_run()
+            self.do_run(was_asked_for=False)
         self._publish()
 
     def do_edit(self, edit: str, **arguments: Any) -> None:
@@ -140,7 +138,9 @@ class Session:
     def do_upload(self, names: list[str], file: str, start: int, size: int, buffer: bytes) -> None:
         """One piece of a file, since a websocket message is limited to 10 MB."""
         if size > memory.tensor_limit():
-            raise WorkbenchError(f'"{file}" is past the limit of {byte_size(memory.tensor_limit())}.')
+            raise WorkbenchError(
+                f'"{file}" is past the limit of {byte_size(memory.tensor_limit())}.'
+            )
         self._upload[start:] = buffer
         if len(self._upload) == size:
             feed, self._upload = Feed(f"file:{file}", bytes(self._upload)), bytearray()
@@ -153,7 +153,9 @@ class Session:
     def do_files(self) -> list[str]:
         suffixes = (".net.json", ".onnx", ".onnxtxt")
         found = (file for pattern in ("*", "*/*") for file in Path().glob(pattern))
-        return sorted(str(file) for file in found if file.name.lower().endswith(suffixes))[:_MOST_FILES]
+        return sorted(str(file) for file in found if file.name.lower().endswith(suffixes))[
+            :_MOST_FILES
+        ]
 
     def do_open(self, path: str) -> None:
         network = files.opened(path, trust=False)
@@ -179,11 +181,11 @@ class Session:
         self.options = replace(self.options, **changes)
         self._changed()
 
-    def do_run(self, mode: Mode = "run") -> None:
+    def do_run(self, mode: Mode = "run", was_asked_for: bool = True) -> None:
         self.do_stop()
         last = self.last_run
         paused = last if last and last.status == "stopped" else None
-        self.running, self.remark = Attempt(self.draft), ""
+        self.running, self.remark = Attempt(self.draft, was_asked_for), ""
         self.running.start(self.options, mode, paused, self._ended)
         self._publish()
 
@@ -194,8 +196,8 @@ class Session:
             self.running, self.remark = None, attempt.remark
             if attempt.run:
                 self.finished = attempt
-                if attempt.run.status == "stopped":
-                    self.selection = f"layer:{attempt.run.layers[-1]}"
+                if attempt.was_asked_for:
+                    self.selection = scene.focus_of(attempt.run, self.selection)
             self._publish()
 
     def do_stop(self) -> None:
@@ -206,29 +208,24 @@ class Session:
         return self.running.progress() if self.running else None
 
     def do_thumbnails(self, boxes: list[str]) -> dict[str, str | None]:
-        if not self.last_run:
-            return {}
-        record = record_of(self.last_run)
-        values = {f"input:{name}": value for name, value in record.snapshot.inputs.items()}
-        values |= {f"layer:{n.name}": record.tensors.kept.get(("value", n.activation)) for n in record.finished}
-        made = {box: pictures.thumbnail(values.get(box), *_THUMBNAIL) for box in boxes}
-        return {box: None if pixels is None else pictures.data_url(pixels) for box, pixels in made.items()}
+        return scene.thumbnails(self.last_run, boxes) if self.last_run else {}
 
     def do_look(self, box: str, tensor: str, question: str, **arguments: Any) -> Any:
         key = (box, tensor, self.draft, self.finished)
         if not self._lens or self._lens[0] != key or question == "about":
-            found = {x.label: x for x in tensors_of(self.draft.part(box), self.draft, self.last_run)}
+            found = {
+                x.label: x for x in tensors_of(self.draft.part(box), self.draft, self.last_run)
+            }
             if tensor not in found:
                 raise WorkbenchError(f"It has no {tensor} any more.")
             self._lens = key, Lens(found[tensor])
         lens = self._lens[1]
         if question != "edited":
-            questions: Any = {f.__name__: f for f in (lens.about, lens.zero_shares, lens.cells, lens.value)}
+            questions: Any = {
+                f.__name__: f for f in (lens.about, lens.zero_shares, lens.cells, lens.value)
+            }
             return questions[question](**arguments)
         self.change(lens.edited(**arguments))
         if not self.options.automatic:
-            self.do_run()
+            self.do_run(was_asked_for=False)
         return None
-
-    def results(self) -> dict[str, Any] | None:
-        return scene.results_of(self.last_run) if self.last_run else None

@@ -76,11 +76,15 @@ def _layer(draft: Draft, box: str) -> LayerNode:
 
 def connect(draft: Draft, source: str, target: str) -> Change:
     value = value_of(draft.part(source))
-    return draft.with_graph(edits.with_source(draft.graph, _layer(draft, target).name, None, value)), target
+    return draft.with_graph(
+        edits.with_source(draft.graph, _layer(draft, target).name, None, value)
+    ), target
 
 
 def disconnect(draft: Draft, edge: Edge) -> Change:
-    return draft.with_graph(edits.with_source(draft.graph, _layer(draft, edge[0]).name, edge[1], "")), edge[0]
+    return draft.with_graph(
+        edits.with_source(draft.graph, _layer(draft, edge[0]).name, edge[1], "")
+    ), edge[0]
 
 
 def splice(draft: Draft, box: str, edge: Edge) -> Change:
@@ -109,4 +113,6 @@ def delete(draft: Draft, box: str) -> Change:
     if isinstance(part, Spec):
         return draft.with_graph(edits.without_input(draft.graph, part.name)), None
     before = (x for x in draft.parts().values() if value_of(x) in part.inputs)
-    return draft.with_graph(edits.without_layer(draft.graph, part.name)), next(map(id_of, before), None)
+    return draft.with_graph(edits.without_layer(draft.graph, part.name)), next(
+        map(id_of, before), None
+    )

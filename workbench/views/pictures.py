@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,9 +49,9 @@ def shrunk(planes: HostArray, rows: int, columns: int) -> HostArray:
     return _largest(planes, [np.arange(min(n, most)) * n // min(n, most) for n, most in sizes])
 
 
-def pooled(plane: HostArray, step: int) -> HostArray:
-    """Like `shrunk`, with each cell covering step × step values."""
-    return _largest(plane, [np.arange(0, size, step) for size in plane.shape])
+def pooled(plane: HostArray, steps: Sequence[int]) -> HostArray:
+    """Like `shrunk`, with each cell covering this many rows and columns."""
+    return _largest(plane, [np.arange(0, n, k) for n, k in zip(plane.shape, steps, strict=True)])
 
 
 def _largest(planes: HostArray, edges: list[HostArray]) -> HostArray:

@@ -1,0 +1,75 @@
+import { useRef, useState } from "react";
+import { useAnswer, useKernel, useTrait } from "../kernel";
+import { nameOf } from "../state";
+
+interface Choice {
+  group: string;
+  source: string;
+  label: string;
+}
+
+const UPLOAD = "upload";
+const PIECE_BYTES = 4_000_000;
+
+/** Chooses the data of these inputs. */
+export function FeedPicker({ names, label }: { names: string[]; label: string }) {
+  const kernel = useKernel();
+  const { feeds } = useTrait("status");
+  const [visits, setVisits] = useState(0); // notebook variables come and go
+  const choices = useAnswer<Choice[]>("feed_choices", {}, visits)?.value ?? [];
+  const chooser = useRef<HTMLInputElement>(null);
+  const sources = new Set(names.map((name) => feeds[name]));
+  const current = (sources.size > 1 ? "several" : [...sources][0]) ?? "random";
+  const groups = [...new Set(choices.map(({ group }) => group))];
+
+  async function upload(file: File) {
+    for (let start = 0; start === 0 || start < file.size; start += PIECE_BYTES) {
+      const piece = await file.slice(start, start + PIECE_BYTES).arrayBuffer();
+      const about = { names, file: file.name, start, size: file.size };
+      if ((await kernel.order("upload", about, piece)) === undefined) return;
+    }
+  }
+
+  return (
+    <>
+      <select
+        aria-label={label}
+        value={current}
+        disabled={!names.length}
+        onPointerEnter={() => setVisits(visits + 1)}
+        onFocus={() => setVisits(visits + 1)}
+        onChange={({ target: { value } }) =>
+          value === UPLOAD
+            ? chooser.current?.click()
+            : kernel.order("feed", { names, source: value })
+        }
+      >
+        {!choices.some(({ source }) => source === current) && (
+          <option value={current}>{nameOf(current)}</option>
+        )}
+        {groups.map((group) => (
+          <optgroup key={group} label={group}>
+            {choices
+              .filter((choice) => choice.group === group)
+              .map((choice) => (
+                <option key={choice.source} value={choice.source}>
+                  {choice.label}
+                </option>
+              ))}
+          </optgroup>
+        ))}
+        <option value={UPLOAD}>Upload an array or image…</option>
+      </select>
+      <input
+        ref={chooser}
+        type="file"
+        accept=".npy,.npz,image/*"
+        hidden
+        onChange={({ target }) => {
+          if (target.files?.[0]) void upload(target.files[0]);
+          target.value = "";
+        }}
+      />
+    </>
+  );
+}

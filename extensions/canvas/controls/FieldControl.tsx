@@ -1,0 +1,75 @@
+import { type FocusEvent, useId, useState } from "react";
+import type { Field } from "../state";
+
+interface Props {
+  field: Field;
+  onCommit(text: string): Promise<unknown>;
+}
+
+/** One labelled control. Text is sent on Enter or on leaving, and the kernel's word is final. */
+export function FieldControl({ field, onCommit }: Props) {
+  const id = useId();
+  const [typed, setTyped] = useState<string>();
+  const [sent, setSent] = useState<string>();
+  const { control, value, options = [] } = field;
+
+  async function commit(text: string) {
+    setTyped(undefined);
+    if (text === (sent ?? value)) return;
+    setSent(text);
+    await onCommit(text);
+    setSent(undefined);
+  }
+
+  const shown = typed ?? sent ?? value;
+  const asText = {
+    id,
+    value: shown,
+    spellCheck: false,
+    onChange: ({ target }: { target: { value: string } }) => setTyped(target.value),
+    onBlur: ({ target }: FocusEvent<{ value: string }>) => void commit(target.value),
+  };
+  const controls = {
+    text: (
+      <input
+        {...asText}
+        list={`${id}-options`}
+        autoComplete="off"
+        placeholder={field.placeholder}
+        onKeyDown={({ key, currentTarget }) => key === "Enter" && commit(currentTarget.value)}
+      />
+    ),
+    code: <textarea {...asText} rows={Math.min(shown.split("\n").length + 1, 14)} wrap="off" />,
+    fixed: <input id={id} value={value} readOnly />,
+    switch: (
+      <input
+        id={id}
+        type="checkbox"
+        checked={shown === "True"}
+        onChange={({ target }) => commit(target.checked ? "True" : "False")}
+      />
+    ),
+    choice: (
+      <select id={id} value={shown} onChange={({ target }) => commit(target.value)}>
+        {[...new Set([...options, value])].map((option) => (
+          <option key={option} value={option}>
+            {option || "none"}
+          </option>
+        ))}
+      </select>
+    ),
+  };
+  return (
+    <div className={`wb-field wb-field-${control}`} title={field.hint}>
+      <label htmlFor={id}>{field.label}</label>
+      {controls[control]}
+      {control === "text" && (
+        <datalist id={`${id}-options`}>
+          {options.map((option) => (
+            <option key={option} value={option} />
+          ))}
+        </datalist>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,46 @@
+import { useKernel, useTrait } from "../kernel";
+import { Button, Switch } from "./Button";
+import { FeedPicker } from "./FeedPicker";
+import { FileMenus } from "./FileMenus";
+import { Option } from "./Option";
+
+export function Toolbar() {
+  const kernel = useKernel();
+  const status = useTrait("status");
+  const isPaused = Boolean(useTrait("results")?.pausedAt);
+  const order = (command: string, args?: Record<string, unknown>) => () =>
+    void kernel.order(command, args);
+  return (
+    <div className="wb-toolbar" role="toolbar">
+      <span className="wb-group">
+        <Button icon="run" className="wb-primary" title="Run (R)" onClick={order("run")}>
+          Run
+        </Button>
+        <Button icon="stop" title="Stop" disabled={!status.isRunning} onClick={order("stop")} />
+        <Button icon="step" title="Step" onClick={order("run", { mode: "step" })} />
+        <Button
+          icon="continue"
+          title="Continue"
+          disabled={!isPaused}
+          onClick={order("run", { mode: "continue" })}
+        />
+      </span>
+      <Switch
+        label="Device"
+        options={{ cpu: "CPU", gpu: "GPU" }}
+        value={status.device}
+        onChange={(device) => kernel.order("options", { device })}
+      />
+      <span className="wb-group">
+        Input
+        <FeedPicker names={Object.keys(status.feeds)} label="Input data" />
+      </span>
+      <Option name="automatic" label="Auto" title="Run again after each edit" />
+      <span className="wb-group wb-far">
+        <Button icon="undo" title="Undo" disabled={!status.canUndo} onClick={order("undo")} />
+        <Button icon="redo" title="Redo" disabled={!status.canRedo} onClick={order("redo")} />
+        <FileMenus />
+      </span>
+    </div>
+  );
+}

@@ -1,0 +1,29 @@
+import type { RenderProps } from "@anywidget/types";
+import { ReactFlowProvider } from "@xyflow/react";
+import { createRoot } from "react-dom/client";
+import "@xyflow/react/dist/style.css";
+import "./bench.css";
+import "./controls/controls.css";
+import "./graph/graph.css";
+import "./panes/panes.css";
+import "./viewer/viewer.css";
+import { Bench } from "./Bench";
+import { Kernel, KernelContext } from "./kernel";
+
+function render({ model, el }: RenderProps) {
+  const kernel = new Kernel(model);
+  const root = createRoot(el, { identifierPrefix: `wb${Math.random().toString(36).slice(2)}` });
+  root.render(
+    <KernelContext value={kernel}>
+      <ReactFlowProvider>
+        <Bench />
+      </ReactFlowProvider>
+    </KernelContext>,
+  );
+  return () => {
+    root.unmount();
+    kernel.dispose();
+  };
+}
+
+export default { render };

@@ -1,0 +1,97 @@
+import type { KeyboardEvent } from "react";
+import { useKernel, useTrait } from "./kernel";
+import { type Graph, isInput, nameOf, toggled } from "./state";
+
+export const SHORTCUTS = [
+  ["↑ ↓ ← →", "Select a neighbour"],
+  ["A", "Add a layer"],
+  ["Enter", "Edit its arguments"],
+  ["Delete", "Delete it"],
+  ["Ctrl+D", "Duplicate it"],
+  ["Ctrl+Z, Ctrl+Y", "Undo, redo"],
+  ["Ctrl+F", "Find by name"],
+  ["R, Esc", "Run, stop"],
+  ["B, S, C", "Breakpoint, step, continue"],
+];
+
+function neighbours({ boxes, edges }: Graph, box: string | undefined) {
+  const before = (id?: string) => edges.filter((e) => e.target === id).map((e) => e.source);
+  const after = (id?: string) => edges.filter((e) => e.source === id).map((e) => e.target);
+  const position = boxes.findIndex(({ id }) => id === box);
+  return {
+    up: before(box)[0] ?? boxes[0]?.id,
+    down: box ? after(box)[0] : boxes[0]?.id,
+    // These two go through every box in running order, so that all branches can be reached.
+    left: boxes[position - 1]?.id,
+    right: boxes[position + 1]?.id,
+  };
+}
+
+/** Takes the keyboard back from a control that is about to disappear. */
+export function focusBench(inside: Element) {
+  inside.closest<HTMLElement>(".wb-root")?.focus({ preventScroll: true });
+}
+
+export function useKeyboard() {
+  const kernel = useKernel();
+  const graph = useTrait("graph");
+  const status = useTrait("status");
+  const form = useTrait("form");
+
+  return (event: KeyboardEvent<HTMLElement>) => {
+    const [root, target] = [event.currentTarget, event.target as HTMLElement];
+    const modifier =
+      event.ctrlKey || event.metaKey ? (event.shiftKey ? "shift+ctrl+" : "ctrl+") : "";
+    const key = modifier + event.key.toLowerCase();
+    // JupyterLab gets Ctrl+S and nothing else: to it, "d d" means deleting this cell.
+    for (const element of [root, target]) {
+      element.toggleAttribute("data-lm-suppress-shortcuts", key !== "ctrl+s");
+    }
+    if (key === "ctrl+s") return;
+    event.stopPropagation();
+
+    const isTyping = target.matches("input:not([type=checkbox]), textarea, select");
+    if (isTyping && key === "escape") focusBench(target);
+    if (isTyping || event.altKey || target.closest("[popover]")) return;
+    if (key === "enter" && target.matches("button, summary")) return;
+
+    const box = form?.id;
+    const select = (side: keyof ReturnType<typeof neighbours>) => () =>
+      kernel.order("select", { box: neighbours(graph, box)[side] ?? box ?? null });
+    const focus = (selector: string) => () => root.querySelector<HTMLElement>(selector)?.focus();
+    const run = (mode: string) => () => kernel.order("run", { mode });
+    const remove = () => box && kernel.edit("delete", { box });
+    const actions: Record<string, () => unknown> = {
+      arrowup: select("up"),
+      arrowdown: select("down"),
+      arrowleft: select("left"),
+      arrowright: select("right"),
+      a: focus(".wb-palette input"),
+      enter: () => {
+        root.querySelector<HTMLElement>("[data-tab=layer]")?.click();
+        requestAnimationFrame(focus(".wb-form input"));
+      },
+      delete: remove,
+      backspace: remove,
+      "ctrl+d": () => box && kernel.edit("duplicate", { box }),
+      "ctrl+z": () => kernel.order("undo"),
+      "ctrl+y": () => kernel.order("redo"),
+      "shift+ctrl+z": () => kernel.order("redo"),
+      "ctrl+f": focus(".wb-finder input"),
+      r: run("run"),
+      s: run("step"),
+      c: run("continue"),
+      b: () =>
+        form &&
+        !isInput(form) &&
+        kernel.order("options", { breakpoints: toggled(status.breakpoints, nameOf(form.id)) }),
+      escape: () =>
+        status.isRunning ? kernel.order("stop") : kernel.order("select", { box: null }),
+    };
+    if (actions[key]) {
+      event.preventDefault();
+      focusBench(target);
+      actions[key]();
+    }
+  };
+}

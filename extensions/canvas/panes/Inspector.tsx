@@ -1,0 +1,48 @@
+import { useState } from "react";
+import { useTrait } from "../kernel";
+import { Viewer } from "../viewer/Viewer";
+import { LayerPane } from "./LayerPane";
+import { NetworkPane } from "./NetworkPane";
+
+const TABS = { layer: "Layer", values: "Values", network: "Network" };
+
+export function Inspector() {
+  const form = useTrait("form");
+  const { boxes } = useTrait("graph");
+  const { automatic, isRunning } = useTrait("status");
+  const [tab, setTab] = useState("layer");
+
+  // A new layer wants its arguments filled in, and a run that was asked for wants to be looked at.
+  const [seen, setSeen] = useState({ count: boxes.length, isRunning });
+  if (seen.count !== boxes.length || seen.isRunning !== isRunning) {
+    setSeen({ count: boxes.length, isRunning });
+    if (boxes.length > seen.count) setTab("layer");
+    else if (seen.isRunning && !isRunning && !automatic) setTab("values");
+  }
+
+  const none = <p className="wb-hint">Select a layer on the canvas.</p>;
+  return (
+    <div className="wb-inspector" data-showing={tab}>
+      <div className="wb-tabs" role="tablist">
+        {Object.entries(TABS).map(([name, label]) => (
+          <button
+            key={name}
+            role="tab"
+            data-tab={name}
+            aria-selected={name === tab}
+            onClick={() => setTab(name)}
+          >
+            {label}
+          </button>
+        ))}
+      </div>
+      <div className="wb-pane wb-pane-layer">
+        {form ? <LayerPane key={form.id} form={form} /> : none}
+      </div>
+      <div className="wb-pane wb-pane-network">
+        <NetworkPane />
+      </div>
+      <div className="wb-pane wb-pane-values">{form ? <Viewer form={form} /> : none}</div>
+    </div>
+  );
+}

@@ -1,0 +1,47 @@
+import { Button } from "../controls/Button";
+import { FeedPicker } from "../controls/FeedPicker";
+import { FieldControl } from "../controls/FieldControl";
+import { Pause } from "../controls/Option";
+import { useKernel, useTrait } from "../kernel";
+import { type Field, type Form, isInput, nameOf } from "../state";
+
+export function LayerPane({ form }: { form: Form }) {
+  const kernel = useKernel();
+  const box = form.id;
+  const problem = useTrait("graph").boxes.find(({ id }) => id === box)?.problem;
+  const control = (field: Field) => (
+    <FieldControl
+      key={field.key}
+      field={field}
+      onCommit={(text) => kernel.edit("fill_in", { box, key: field.key, text })}
+    />
+  );
+  return (
+    <div className="wb-form">
+      <div className="wb-row">
+        <h3>{form.label}</h3>
+        <Button
+          icon="duplicate"
+          title="Duplicate"
+          onClick={() => kernel.edit("duplicate", { box })}
+        />
+        <Button icon="delete" title="Delete" onClick={() => kernel.edit("delete", { box })} />
+      </div>
+      {form.help && <p className="wb-hint">{form.help}</p>}
+      {problem && <p className="wb-problem">{problem}</p>}
+      {form.fields.map(control)}
+      {isInput(form) ? (
+        <div className="wb-field">
+          <span>data</span>
+          <FeedPicker names={[nameOf(box)]} label="data" />
+        </div>
+      ) : (
+        <>
+          {form.ports.length > 0 && <h4>Reads</h4>}
+          {form.ports.map(control)}
+          <Pause list="breakpoints" item={nameOf(box)} label="Pause after this layer" />
+        </>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,92 @@
+import { useEffect, useState } from "react";
+import { Button } from "../controls/Button";
+import { useAnswer, useKernel, useTrait } from "../kernel";
+import type { Finding } from "../state";
+
+interface Props {
+  lit?: Finding;
+  onPick(index: number): void;
+}
+
+/** Under the canvas: how the run is going, or how it ended and what it found. */
+export function Report({ lit, onPick }: Props) {
+  const kernel = useKernel();
+  const results = useTrait("results");
+  const { isRunning, isStale, remark } = useTrait("status");
+  const { untrusted } = useTrait("graph");
+  const failure = results?.failure;
+  const details = [failure?.stderr, failure?.traceback, results?.output].filter(Boolean);
+  const isSound = results?.status === "ok" && !results.findings.length && !remark;
+  return (
+    <div className="wb-report">
+      {untrusted && (
+        <p className="wb-row wb-remark">
+          <span>This file holds Python code. Read its Lambda layers before you let it run.</span>
+          <Button onClick={() => kernel.order("trust")}>Trust it</Button>
+        </p>
+      )}
+      <div className="wb-headline" role="status">
+        {isRunning ? <Progress /> : (results?.headline ?? "Press Run to see every activation.")}
+        {!isRunning && isStale && <small>edited since</small>}
+        {!isRunning && !isStale && isSound && <small>nothing wrong found</small>}
+      </div>
+      {remark && <p className="wb-remark">{remark}</p>}
+      <div className={isStale ? "wb-stale" : ""}>
+        {failure && (
+          <button
+            className={`wb-finding wb-${results.status === "cancelled" ? "info" : "error"}`}
+            onClick={() => failure.box && kernel.order("select", { box: failure.box })}
+          >
+            {failure.message}
+          </button>
+        )}
+        {results?.findings.map((finding, index) => (
+          <button
+            key={finding.message}
+            className={`wb-finding wb-${finding.severity}`}
+            aria-pressed={finding === lit}
+            onClick={() => {
+              onPick(index);
+              void kernel.order("select", { box: finding.box });
+            }}
+          >
+            {finding.message}
+          </button>
+        ))}
+        {results?.notes.map((note) => (
+          <p key={note} className="wb-hint">
+            {note}
+          </p>
+        ))}
+        {details.length > 0 && (
+          <details>
+            <summary>{failure ? "Stack and stderr" : "Printed output"}</summary>
+            <pre>{details.join("\n")}</pre>
+          </details>
+        )}
+      </div>
+    </div>
+  );
+}
+
+interface Position {
+  layer: string | null;
+  done: number;
+  total: number;
+}
+
+/** The page asks, since a kernel that reported every layer would pass Jupyter's message limit. */
+function Progress() {
+  const [ticks, setTicks] = useState(0);
+  useEffect(() => {
+    const timer = setInterval(() => setTicks((count) => count + 1), 250);
+    return () => clearInterval(timer);
+  }, []);
+  const at = useAnswer<Position | null>("progress", ticks ? {} : null, ticks)?.value;
+  return (
+    <>
+      <progress value={at?.layer ? at.done + 0.5 : undefined} max={at?.total} />
+      <span>{at?.layer ? `Running ${at.layer} (${at.done + 1} of ${at.total})` : "Starting…"}</span>
+    </>
+  );
+}
