@@ -41,7 +41,7 @@ export function useKeyboard() {
   return (event: KeyboardEvent<HTMLElement>) => {
     const [root, target] = [event.currentTarget, event.target as HTMLElement];
     const modifier =
-      event.ctrlKey || event.metaKey ? (event.shiftKey ? "shift+ctrl+" : "ctrl+") : "";
+      (event.shiftKey ? "shift+" : "") + (event.ctrlKey || event.metaKey ? "ctrl+" : "");
     const key = modifier + event.key.toLowerCase();
     // JupyterLab gets Ctrl+S and nothing else: to it, "d d" means deleting this cell.
     for (const element of [root, target]) {
@@ -52,7 +52,7 @@ export function useKeyboard() {
 
     const isTyping = target.matches("input:not([type=checkbox]), textarea, select");
     if (isTyping && key === "escape") focusBench(target);
-    if (isTyping || event.altKey || target.closest("[popover]")) return;
+    if (isTyping || event.defaultPrevented || event.altKey || target.closest("[popover]")) return;
     if (key === "enter" && target.matches("button, summary")) return;
 
     const box = form?.id;
@@ -79,6 +79,8 @@ export function useKeyboard() {
       "shift+ctrl+z": () => kernel.order("redo"),
       "ctrl+f": focus(".wb-finder input"),
       r: run("run"),
+      "shift+enter": run("run"),
+      "ctrl+enter": run("run"),
       s: run("step"),
       c: run("continue"),
       b: () =>

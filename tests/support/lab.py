@@ -49,8 +49,13 @@ class Lab:
         self.errors = []
         self.page.on("pageerror", lambda error: self.errors.append(str(error)))
         self.page.on("console", lambda m: m.type == "error" and self.errors.append(m.text))
-        self.page.on("dialog", lambda dialog: self.errors.append(f"alert: {dialog.message}"))
+        self.page.on("dialog", self._on_dialog)
         return self.page
+
+    def _on_dialog(self, dialog):
+        if dialog.type != "beforeunload":
+            self.errors.append(f"alert: {dialog.message}")
+        dialog.accept()
 
     def wait_until_ready(self):
         self.page.wait_for_function("window.jupyterapp", timeout=90_000)

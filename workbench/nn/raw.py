@@ -147,7 +147,7 @@ class Op(Layer):
         for key, value in self.attributes.items():
             try:
                 nodes.to_proto(replace(self._node((), ()), attributes={key: value}))
-            except (TypeError, ValueError, KeyError, AttributeError):
+            except (TypeError, ValueError, KeyError, AttributeError, AssertionError):
                 kind = declared[key].type.name.lower() if key in declared else "a known type"
                 return f"has {key}={value!r:.80}, but ONNX wants {kind} there."
             if key not in declared:

@@ -90,6 +90,8 @@ def disconnect(draft: Draft, edge: Edge) -> Change:
 def splice(draft: Draft, box: str, edge: Edge) -> Change:
     """Moves a layer onto an edge."""
     node, target = _layer(draft, box), _layer(draft, edge[0])
+    if target is node or target.inputs[edge[1]] in node.outputs:
+        return draft, box
     graph = edits.without_layer(draft.graph, node.name)
     value = edits.node_named(graph, target.name).inputs[edge[1]]
     graph = edits.added(graph, [replace(node, inputs=(value, *node.inputs[1:]))])

@@ -1,7 +1,7 @@
 const PATHS = {
   run: "M5 3v10l8-5z",
   stop: "M4 4h8v8H4z",
-  step: "M8 2v7M5 6l3 3 3-3M4 13h8",
+  step: "M3 9a5 5 0 0 1 9.5-1.5M13 4v4H9M8 12.5v.1",
   continue: "M3.5 3v10M7 3v10l6-5z",
   undo: "M6 3 3 6l3 3M3 6h6.5a3.5 3.5 0 0 1 0 7H6",
   redo: "m10 3 3 3-3 3M13 6H6.5a3.5 3.5 0 0 0 0 7H10",

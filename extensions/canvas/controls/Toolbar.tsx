@@ -17,7 +17,9 @@ export function Toolbar() {
           Run
         </Button>
         <Button icon="stop" title="Stop" disabled={!status.isRunning} onClick={order("stop")} />
-        <Button icon="step" title="Step" onClick={order("run", { mode: "step" })} />
+        <Button icon="step" title="Run one more layer (S)" onClick={order("run", { mode: "step" })}>
+          Step
+        </Button>
         <Button
           icon="continue"
           title="Continue"

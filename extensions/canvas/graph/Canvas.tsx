@@ -98,6 +98,7 @@ export function Canvas({ path, hasWheel }: Props) {
   function onKeyDown(event: KeyboardEvent) {
     const edge = flow.getEdge(pickedEdge ?? "");
     if (!edge || !["Delete", "Backspace"].includes(event.key)) return;
+    event.preventDefault();
     setPickedEdge(undefined);
     void kernel.edit("disconnect", { edge: address(edge) });
   }

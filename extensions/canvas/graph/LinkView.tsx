@@ -10,5 +10,5 @@ export function LinkView({ sourceX, sourceY, targetX, targetY, data }: EdgeProps
     path += `C${from.x},${from.y + pull} ${to.x},${to.y - pull} ${to.x},${to.y}`;
     from = to;
   }
-  return <BaseEdge path={path} interactionWidth={48} />;
+  return <BaseEdge path={path} interactionWidth={36} />;
 }

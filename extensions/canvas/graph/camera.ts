@@ -38,14 +38,22 @@ export function useCamera(nodes: BoxNode[], layout: Layout) {
   function reveal() {
     const node = nodes.find(({ data }) => data.box.id === selection);
     if (!node || !isReady) return;
-    const [box, { x, y, zoom }] = [bounds([node]), flow.getViewport()];
+    const [box, all, { x, y, zoom }] = [bounds([node]), bounds(nodes), flow.getViewport()];
     const place = (offset: number, start: number, size: number, room: number) => {
       const [near, far] = [offset + start * zoom, offset + (start + size) * zoom];
-      return near >= 0 && far <= room ? offset : offset + (room - near - far) / 2;
+      return near >= MARGIN / 2 && far <= room - MARGIN / 2
+        ? offset
+        : offset + (room - near - far) / 2;
     };
+    const centred = place(y, box.y, box.height, height);
+    // Near either end of the graph, centring would leave half the canvas empty.
+    const filled = Math.min(
+      Math.max(centred, height - MARGIN - (all.y + all.height) * zoom),
+      MARGIN - all.y * zoom,
+    );
     void flow.setViewport({
       x: place(x, box.x, box.width, width),
-      y: place(y, box.y, box.height, height),
+      y: centred === y ? y : filled,
       zoom,
     });
   }

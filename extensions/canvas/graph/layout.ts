@@ -6,7 +6,7 @@
 
 import dagre, { type Point } from "@dagrejs/dagre";
 
-export const WIDTH = 272;
+export const WIDTH = 292;
 const GAP = 34;
 const LONGEST_STRETCH = 60;
 const MOST_REMEMBERED = 2000;

@@ -1,5 +1,6 @@
 import { useState } from "react";
 import { useTrait } from "../kernel";
+import type { Failure } from "../state";
 import { Viewer } from "../viewer/Viewer";
 import { LayerPane } from "./LayerPane";
 import { NetworkPane } from "./NetworkPane";
@@ -9,7 +10,9 @@ const TABS = { layer: "Layer", values: "Values", network: "Network" };
 export function Inspector() {
   const form = useTrait("form");
   const { boxes } = useTrait("graph");
-  const { automatic, isRunning } = useTrait("status");
+  const { automatic, isRunning, isStale } = useTrait("status");
+  const results = useTrait("results");
+  const failure = isStale || results?.status === "cancelled" ? null : results?.failure;
   const [tab, setTab] = useState("layer");
 
   // A new layer wants its arguments filled in, and a run that was asked for wants to be looked at.
@@ -42,7 +45,34 @@ export function Inspector() {
       <div className="wb-pane wb-pane-network">
         <NetworkPane />
       </div>
-      <div className="wb-pane wb-pane-values">{form ? <Viewer form={form} /> : none}</div>
+      <div className="wb-pane wb-pane-values">
+        {form ? (
+          failure?.box === form.id ? (
+            <FailurePane failure={failure} />
+          ) : (
+            <Viewer form={form} />
+          )
+        ) : (
+          none
+        )}
+      </div>
+    </div>
+  );
+}
+
+function FailurePane({ failure: { message, stderr, traceback } }: { failure: Failure }) {
+  return (
+    <div className="wb-failure">
+      <p className="wb-problem">{message}</p>
+      {Object.entries({ stderr, "Python stack": traceback }).map(
+        ([title, text]) =>
+          text && (
+            <section key={title}>
+              <h4>{title}</h4>
+              <pre>{text}</pre>
+            </section>
+          ),
+      )}
     </div>
   );
 }

@@ -53,6 +53,7 @@ export function ValueBars({ histogram, isLog }: { histogram: Histogram; isLog: b
 }
 
 export function ZeroBars({ shares, axis, size }: { shares: number[]; axis: number; size: number }) {
+  if (!shares.some(Boolean)) return null;
   return (
     <Bars
       title={`Zeros along axis ${axis}`}

@@ -1,0 +1,106 @@
+"""The widget in real JupyterLab, beside what stock ipywidgets and `onnx.load` take."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from playwright.sync_api import Locator, expect
+
+import workbench as wb
+from tests.support import models
+from tests.support.bench import Bench, middle
+from tests.support.lab import Lab, running
+from workbench import nn
+
+# Milliseconds from a press of Enter to the frame in which the watched element has new text.
+_STOPWATCH = """(watched) => {
+    window.lap = new Promise((resolve) => addEventListener("keydown", ({ timeStamp }) => {
+        const before = watched.textContent;
+        const look = () => watched.textContent === before
+            ? requestAnimationFrame(look) : resolve(performance.now() - timeStamp);
+        look();
+    }, { once: true, capture: true }));
+}"""
+_COUNT_FRAMES = """() => {
+    window.frameTimes = [];
+    const tick = (time) => { frameTimes.push(time); requestAnimationFrame(tick); };
+    requestAnimationFrame(tick);
+}"""
+_STOCK_WIDGETS = """import ipywidgets as w
+text, label = w.Text(description="peer", continuous_update=False), w.Label("0")
+w.dlink((text, "value"), (label, "value"))
+w.HBox([text, label.add_class("echo")])"""
+
+
+def typing_delay(field: Locator, watched: Locator, texts: list[str]) -> float:
+    laps = []
+    for text in texts * 6:
+        field.fill(text)
+        watched.evaluate(_STOPWATCH)
+        field.press("Enter")
+        laps.append(field.page.evaluate("lap"))
+        field.page.wait_for_timeout(200)
+    return statistics.median(laps)
+
+
+def editing(lab: Lab, file: Path) -> Iterator[str]:
+    page = lab.notebook(_STOCK_WIDGETS, f"import workbench as wb\nwb.Workbench({str(file)!r})")
+    bench = Bench(page)
+    peer = typing_delay(page.get_by_label("peer"), page.locator(".echo"), ["1", "2"])
+    bench.select("/conv1/Conv")
+    delay = typing_delay(bench.field("strides"), bench.box("/conv1/Conv"), ["(4, 4)", "(2, 2)"])
+    against = f"{delay / peer:.1f}× a stock widget's round trip ({peer:.0f} ms)"
+    yield f"| An edit of ResNet-18's first layer shows its shapes | {delay:.0f} ms | {against} |"
+
+
+def opening(lab: Lab, title: str, file: Path, first: str, last: str) -> Iterator[str]:
+    start = time.perf_counter()
+    onnx.load(file)
+    peer = time.perf_counter() - start
+    page = lab.notebook(
+        "from workbench import Workbench\nprint('ready')", f"Workbench({str(file)!r})"
+    )
+    page.wait_for_function("document.querySelector('.jp-OutputArea pre')", timeout=90_000)
+    start = time.perf_counter()
+    page.wait_for_function("document.querySelector('.wb-box')", timeout=90_000)
+    taken = time.perf_counter() - start
+    bench = Bench(page)
+    expect(bench.box(first)).to_be_in_viewport()
+    yield f"| {title} opens at its input | {taken:.1f} s | `onnx.load`: {peer:.2f} s |"
+
+    bench.root.focus()
+    page.mouse.move(*middle(bench.canvas))
+    page.evaluate(_COUNT_FRAMES)
+    for _ in range(120):
+        page.mouse.wheel(0, 40)
+    times = page.evaluate("frameTimes")
+    yield f"| … pans | {1000 * len(times) / (times[-1] - times[0]):.0f} frames/s | of 60 |"
+    bench.field("Find by name").fill(last)
+    delay = time.perf_counter()
+    page.keyboard.press("Enter")
+    bench.box(last).wait_for()
+    yield f"| … goes to a layer by name | {1000 * (time.perf_counter() - delay):.0f} ms | |"
+
+
+def long_model(file: Path) -> Path:
+    value = wb.Input("x", (1, 8))
+    for number in range(2000):
+        branch = nn.Op("Tanh")(nn.Op("Neg")(value))
+        value = nn.Op("Add", name=f"skip{number}")(value, branch)
+    wb.save(wb.Network(value), file)
+    return file
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, running(Path(folder)) as lab:
+        minilm, long = Path(models.minilm_file()), long_model(lab.folder / "long.onnx")
+        print("| In JupyterLab | Time | Beside |\n|---|---|---|")
+        for rows in (
+            editing(lab, models.export_resnet18(lab.folder / "resnet18.onnx")),
+            opening(lab, "MiniLM", minilm, "input_ids", "/encoder/layer.5/output/Add"),
+            opening(lab, "A model of 6,000 nodes", long, "x", "skip1999"),
+        ):
+            print(*rows, sep="\n")

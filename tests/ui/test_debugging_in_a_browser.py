@@ -1,0 +1,128 @@
+import numpy as np
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.support.bench import Bench, middle
+
+START = "import os, time, numpy as np, workbench as wb\nfrom workbench import nn"
+
+
+def around(function):
+    return f"""bench = wb.Workbench(wb.Sequential(
+    wb.Input("x", (2, 4)), nn.Dense(3, name="a"), nn.Lambda({function}, name="f"),
+    nn.Tanh(name="b"), nn.Tanh(name="c")))
+bench"""
+
+
+def test_a_crash_shows_in_place_and_work_carries_on(lab):
+    crash = "lambda x: (os.write(2, b'the last words'), os.abort())"
+    page = lab.notebook(START, around(crash))
+    bench = Bench(page)
+    bench.run("Crashed")
+    expect(bench.box("f")).to_contain_text("SIGABRT")
+    expect(bench.box("f")).to_contain_text("the last words")
+    bench.select("a")
+    expect(bench.root.locator(".wb-facts")).to_contain_text("float32 (2, 3)")
+    bench.select("f")
+    page.keyboard.press("Delete")
+    bench.run("Finished: 3 layers")
+    assert lab.errors == []
+
+
+def test_an_endless_layer_leaves_the_notebook_usable_and_can_be_stopped(lab):
+    bench = Bench(lab.notebook(START, around("lambda x: sum(iter(int, 1))")))
+    bench.button("Run").click()
+    expect(bench.report).to_contain_text("Running f (2 of 4)")
+    assert lab.evaluate("6 * 7") == "42"
+    bench.button("Stop").click()
+    bench.ended("Cancelled: 1 of 4 layers")
+    assert lab.errors == []
+
+
+def test_a_run_pauses_at_breakpoints_and_at_the_first_nan(lab):
+    bench = Bench(lab.notebook(START, around("lambda x: x * np.nan")))
+    bench.box("a").hover()
+    bench.box("a").get_by_title("Breakpoint").click()
+    bench.tab("Network")
+    bench.field("Pause at the first NaN").click()
+    bench.run("1 of 4 layers")
+    expect(bench.box("a")).to_contain_text("PAUSED")
+    bench.button("Continue").click()
+    expect(bench.box("f")).to_contain_text("PAUSED")
+    expect(bench.box("f")).to_contain_text("NaN ← first")
+    bench.button("Step").click()
+    expect(bench.box("b")).to_contain_text("PAUSED")
+    bench.button("Continue").click()
+    bench.ended("Finished: 4 layers")
+    assert lab.errors == []
+
+
+def test_the_viewer_shows_the_value_under_the_pointer_and_edits_a_weight(lab):
+    page = lab.notebook(
+        START,
+        """net = wb.Sequential(wb.Input("x", (1, 3)), nn.Dense(3, name="fc"))
+net.params["fc.weight"] = np.arange(9.0).reshape(3, 3)
+bench = wb.Workbench(net, [[1, 10, 100]])
+bench""",
+    )
+    bench = Bench(page)
+    bench.run()
+    cells = bench.root.locator(".wb-grid canvas")
+    cells.hover()
+    expect(bench.root.locator(".wb-readout")).to_have_text("[0, 1] = 543.0")
+    bench.field("Tensor").select_option("weight")
+    bench.root.get_by_text("Click a cell").wait_for()
+    page.mouse.click(*middle(cells))
+    expect(bench.field("[1, 1]")).to_have_value("4.0")
+    bench.fill("[1, 1]", "7")
+    bench.field("Tensor").select_option("activation")
+    expect(bench.root.locator(".wb-facts")).to_contain_text("(1, 3)")
+    cells.hover()
+    expect(bench.root.locator(".wb-readout")).to_have_text("[0, 1] = 573.0")
+    assert lab.errors == []
+
+
+def test_only_the_cells_on_screen_cross_to_the_browser(lab):
+    page = lab.notebook(
+        START,
+        """net = wb.Sequential(wb.Input("x", (2, 3000, 3000)), nn.ReLU())
+bench = wb.Workbench(net, np.arange(18e6).reshape(2, 3000, 3000) % 1000)
+sizes, send = [], bench.send
+bench.send = lambda reply, buffers: (sizes.extend(map(len, buffers or [])), send(reply, buffers))
+bench""",
+    )
+    bench = Bench(page)
+    bench.select("x")
+    bench.tab("Values")
+    bench.field("Axis 0").select_option("at")
+    bench.field("Index on axis 0").fill("1")
+    cells = bench.root.locator(".wb-grid canvas")
+    cells.dblclick()
+    cells.hover(position={"x": 100, "y": 100})
+    expect(bench.root.locator(".wb-readout")).to_contain_text("[1, 1")
+    area = cells.bounding_box()["width"] * cells.bounding_box()["height"]
+    assert 8 <= int(lab.evaluate("sizes[-1]")) < 8 * 200  # zoomed down to numbers
+    assert int(lab.evaluate("max(sizes)")) <= 8 * area
+    assert lab.errors == []
+
+
+def test_input_comes_from_a_variable_or_an_uploaded_file(lab):
+    np.save(lab.folder / "large.npy", np.full((2, 1, 1024, 1024), 3.0))  # past one message
+    Image.new("RGB", (50, 40), "white").save(lab.folder / "white.png")
+    page = lab.notebook(
+        START,
+        """twos = np.full((1, 1, 4, 4), 2)
+bench = wb.Workbench(wb.Sequential(wb.Input("x", (None, 1, None, None)), nn.GlobalAvgPool2D()))
+bench""",
+    )
+    bench = Bench(page)
+    source, chooser = bench.field("Input data"), bench.root.locator("[type=file]").first
+    for name, mean in {"variable:twos": 2, "file:large.npy": 3, "file:white.png": 1}.items():
+        if name.startswith("file:"):
+            chooser.set_input_files(lab.folder / name.removeprefix("file:"))
+        else:
+            source.select_option(name)
+        expect(source).to_have_value(name)
+        bench.run()
+        assert lab.evaluate("float(bench.last_run.output.mean())") == f"{mean}.0"
+    assert lab.errors == []
