@@ -60,11 +60,10 @@ def opening(lab: Lab, title: str, file: Path, first: str, last: str) -> Iterator
     start = time.perf_counter()
     onnx.load(file)
     peer = time.perf_counter() - start
-    page = lab.notebook(
-        "from workbench import Workbench\nprint('ready')", f"Workbench({str(file)!r})"
-    )
-    page.wait_for_function("document.querySelector('.jp-OutputArea pre')", timeout=90_000)
+    page = lab.notebook("from workbench import Workbench", "")
+    page.locator(".cm-content").last.fill(f"Workbench({str(file)!r})")
     start = time.perf_counter()
+    page.keyboard.press("Control+Enter")
     page.wait_for_function("document.querySelector('.wb-box')", timeout=90_000)
     taken = time.perf_counter() - start
     bench = Bench(page)

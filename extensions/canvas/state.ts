@@ -29,7 +29,6 @@ export interface Box {
   shape: string;
   parameters?: number;
   problem?: string;
-  isOutput?: boolean;
 }
 
 export interface Link {

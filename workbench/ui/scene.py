@@ -23,7 +23,6 @@ def graph_of(draft: Draft) -> dict[str, Any]:
     problems = {problem.layer: problem.message for problem in reversed(network.problems)}
     makers = {y: id_of(node) for node in graph.nodes for y in node.outputs if y}
     makers |= {spec.name: id_of(spec) for spec in graph.inputs}
-    outputs = {spec.name for spec in graph.outputs}
 
     def box(part: Spec | LayerNode) -> dict[str, Any]:
         if isinstance(part, Spec):
@@ -38,7 +37,6 @@ def graph_of(draft: Draft) -> dict[str, Any]:
             "shape": _shape(analysis.specs.get(part.activation, Spec())),
             "parameters": count,
             "problem": problems.get(part.name, "").removeprefix(f"{part.layer.title()} "),
-            "isOutput": not outputs.isdisjoint(part.outputs),
         }
 
     parts: list[Spec | LayerNode] = [*graph.inputs, *analysis.order, *graph.nodes]

@@ -93,7 +93,10 @@ class Session:
     def change(self, draft: Draft, is_new: bool = False) -> None:
         with self.lock:
             self.history.record(draft)
-            self.openings += is_new
+            if is_new:
+                self.do_stop()
+                self.openings += 1
+                self.running = self.finished = None
             self._changed()
 
     def _changed(self) -> None:

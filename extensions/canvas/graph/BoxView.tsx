@@ -33,16 +33,10 @@ export const BoxView = memo(function BoxView({ data }: NodeProps<BoxNode>) {
           <b title={box.name}>
             <bdi>{box.name}</bdi>
           </b>
-          <span>
-            {box.label}
-            {box.parameters ? (
-              <small title="Parameters"> · {compact.format(box.parameters)} params</small>
-            ) : (
-              ""
-            )}
-          </span>
-          <span className="wb-shape" title={shape}>
+          <span>{box.label}</span>
+          <span title={shape}>
             {shape}
+            {box.parameters ? <small> · {compact.format(box.parameters)} params</small> : ""}
           </span>
         </div>
         {outcome && results && (

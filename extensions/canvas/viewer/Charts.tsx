@@ -68,8 +68,8 @@ export function Legend({ colours, peak }: { colours: Colours; peak: number }) {
   const { ramp, zero, nan, inf } = colours;
   return (
     <span className="wb-legend">
-      <i style={{ background: `linear-gradient(to right, ${ramp.join()})`, width: 36 }} />±
-      {spelled(peak, 5)}
+      <i style={{ background: `linear-gradient(to right, ${ramp.join()})`, width: 24 }} />±
+      {spelled(peak, 4)}
       <i style={{ background: zero }} />0
       <i style={{ background: nan }} />
       NaN

@@ -22,7 +22,7 @@ export interface View {
   y: number;
 }
 
-const GAP = 3;
+const gapAmong = (tiles: number) => (tiles > 36 ? 2 : 6);
 const LARGEST_CELL = { width: 64, height: 44 };
 const SMALLEST_TILE = 12;
 const MOST_STRETCHED = 6; // a vector of a thousand values must not be a hairline
@@ -50,13 +50,14 @@ export class Sheet {
     view: View,
   ) {
     const [tiles, rows, columns] = counts;
+    const gap = gapAmong(tiles);
     const aspect = clamp(columns / rows, 1 / MOST_STRETCHED, MOST_STRETCHED);
     const heightWith = (across: number) =>
       Math.min(
-        (window.width / across - GAP) / aspect,
-        window.height / Math.ceil(tiles / across) - GAP,
+        (window.width / across - gap) / aspect,
+        window.height / Math.ceil(tiles / across) - gap,
       );
-    const most = clamp(Math.floor(window.width / (SMALLEST_TILE * aspect + GAP)), 1, tiles);
+    const most = clamp(Math.floor(window.width / (SMALLEST_TILE * aspect + gap)), 1, tiles);
     const choices = Array.from({ length: most }, (_, index) => most - index);
     this.across = choices.reduce((best, next) =>
       heightWith(next) > heightWith(best) ? next : best,
@@ -74,10 +75,10 @@ export class Sheet {
       width: Math.min(fitted.width * zoom, LARGEST_CELL.width),
       height: Math.min(fitted.height * zoom, LARGEST_CELL.height),
     };
-    this.tile = { width: this.cell.width * columns + GAP, height: this.cell.height * rows + GAP };
+    this.tile = { width: this.cell.width * columns + gap, height: this.cell.height * rows + gap };
     const spareX = window.width - this.tile.width * this.across;
     const spareY = window.height - this.tile.height * Math.ceil(tiles / this.across);
-    this.#margin = { x: Math.max(spareX / 2, 0) + GAP / 2, y: Math.max(spareY / 2, 0) + GAP / 2 };
+    this.#margin = { x: Math.max(spareX / 2, 0) + gap / 2, y: Math.max(spareY / 2, 0) + gap / 2 };
     this.view = { zoom, x: clamp(view.x, 0, -spareX), y: clamp(view.y, 0, -spareY) };
   }
 
@@ -133,10 +134,11 @@ export class Sheet {
       zoom: this.view.zoom * factor,
     });
     const origin = this.cornerOf({ tile: 0, row: 0, column: 0 });
+    const gap = gapAmong(this.counts[0]);
     return {
       zoom: next.view.zoom,
-      x: ((x - origin.x) * next.tile.width) / this.tile.width - x + GAP / 2,
-      y: ((y - origin.y) * next.tile.height) / this.tile.height - y + GAP / 2,
+      x: ((x - origin.x) * next.tile.width) / this.tile.width - x + gap / 2,
+      y: ((y - origin.y) * next.tile.height) / this.tile.height - y + gap / 2,
     };
   }
 }
