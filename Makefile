@@ -7,7 +7,7 @@ QUIET_NPM := --ignore-scripts --no-audit --no-fund --loglevel=error
 INSTALLED := pyproject.toml extensions/package-lock.json \
 	$(wildcard extensions/canvas/*.* extensions/canvas/*/*.* extensions/jupyterlab/src/*)
 
-.PHONY: lab test lint bench
+.PHONY: lab test test-gpu lint bench
 
 lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
 	$(BIN)/workbench lab notebooks/start.ipynb -- --ServerApp.root_dir=. $(ARGS)
@@ -15,6 +15,11 @@ lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab
 test: $(VENV)/.test  ## ARGS go to pytest.
 	sh tests/support/get_browser.sh $(VENV)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+CUDA ?= cuda13
+test-gpu: $(VENV)/.test  ## With CUDA=cuda12 where nvidia-smi shows CUDA 12.
+	$(BIN)/python -m pip install --quiet --editable ".[$(CUDA)]"
+	$(BIN)/pytest tests/gpu --need-gpu $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

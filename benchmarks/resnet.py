@@ -1,9 +1,6 @@
 """ResNet-18's forward pass: the engine beside PyTorch eager, on the same cores."""
 
-import statistics
 import tempfile
-import time
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,35 +8,13 @@ import psutil
 import torch
 
 import workbench as wb
+from benchmarks.timing import engine_alone, medians
 from tests.support import models
-from workbench.backends.engine import Session, plan
-from workbench.engine.executor import Executor
-
-
-def medians(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """In milliseconds. They take turns, and pause so that the last one's threads stop spinning."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(3):
-        for name, work in contenders.items():
-            time.sleep(0.3)
-            work()
-            for _ in range(repeats):
-                start = time.perf_counter()
-                work()
-                times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(seen) for name, seen in times.items()}
 
 
 def compare(net: wb.Network, model: torch.nn.Module, batch: int) -> None:
     image = np.repeat(models.photograph(), batch, axis=0)
-    steps = plan(net.graph, net.analysis(), training=False)
-    given = {**net.params.snapshot(), "image": image}
-
-    def engine() -> np.ndarray:
-        session = Session(Executor(), steps, given.__getitem__, 0, None)
-        for step in steps:
-            values = session.forward(step)
-        return values["scores"]
+    engine = engine_alone(net, {"image": image})
 
     @torch.inference_mode()
     def pytorch() -> torch.Tensor:

@@ -1,17 +1,21 @@
-import hypothesis
+import contextlib
+
 import pytest
 
 from tests.support import models
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/gpu runs with pytest alone
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +29,7 @@ def lab(tmp_path_factory):
 @pytest.fixture(scope="session")
 def resnet_file(tmp_path_factory):
     return models.export_resnet18(tmp_path_factory.mktemp("resnet") / "resnet18.onnx")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--need-gpu", action="store_true", help="fail, not skip, without a GPU")

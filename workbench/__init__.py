@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import nn
 from workbench.cli.magics import load_ipython_extension
+from workbench.environment import devices, release_gpu
 from workbench.errors import RunFailed, WorkbenchError
 from workbench.formats.files import load, save
 from workbench.graph.network import Network, Sequential
@@ -26,10 +27,12 @@ __all__ = [
     "Sequential",
     "Workbench",
     "WorkbenchError",
+    "devices",
     "from_torch",
     "isolate",
     "load",
     "nn",
+    "release_gpu",
     "run",
     "save",
     "to_source",

@@ -53,7 +53,8 @@ class _Prepared(base.BackendRep):
         given = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
         if len(given) != len(names):
             raise WorkbenchError(f"The model takes {quoted(names)}, but got {len(given)} of them.")
-        results = self._executor.call(self._body, list(map(_received, given)), {})
+        placed = [self._executor.place(_received(value), is_data=True) for value in given]
+        results = self._executor.call(self._body, placed, {})
         return base.namedtupledict("Outputs", self._body.outputs)(*map(_returned, results))
 
 

@@ -205,7 +205,7 @@ class Run:
 
         if layer is not None:
             return figures.detail(layer, self[layer], self.summary(layer))
-        return figures.overview(self._restored(), self._findings)
+        return figures.overview(recorder.restored(self._record), self._findings)
 
     def __repr__(self) -> str:
         return text.as_text(self._record, self._findings)
@@ -213,13 +213,7 @@ class Run:
     def _repr_html_(self) -> str:
         from workbench.views import table
 
-        return table.as_html(self._restored(), self._findings)
-
-    def _restored(self) -> Record:
-        if self._record.tensors.was_dropped:
-            recorder.replay(self._record, None)
-            self._record.tensors.was_dropped = False
-        return self._record
+        return table.as_html(recorder.restored(self._record), self._findings)
 
     def _resolve(self, name: str) -> str:
         """The name of the value that a user's name stands for."""

@@ -1,29 +1,13 @@
-import re
-
 import numpy as np
 import onnx
 import pytest
 
 import workbench as wb
 from tests.support import conformance
+from tests.support.conformance import KNOWN_FAILURES, reason_for
 from workbench import onnx_backend
 from workbench.engine import bodies
 from workbench.formats.onnx_import import network_of
-
-# docs/measurements.md lists these too.
-KNOWN_FAILURES = {
-    r"test_bernoulli.*": "it expects one particular random draw",
-    r"test_logsoftmax_small_log_probability_.*_expanded.*": "Log(ReduceSum(Exp)) rounds it to 0",
-    r"test_attention_4d_causal_fp16_expanded": "2 of 192 values differ in float16's last bits",
-    r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
-        "it counts ceil_mode's overhang as padding, which ONNX Runtime and PyTorch do not"
-    ),
-    r"test_loop16_seq_none": "ONNX's runner cannot compare a scalar inside a sequence",
-}
-
-
-def reason_for(name):
-    return next((why for names, why in KNOWN_FAILURES.items() if re.fullmatch(names, name)), None)
 
 
 def test_the_node_tests_pass_but_for_the_known_ones():

@@ -5,11 +5,9 @@ import warnings
 import numpy as np
 
 
-def resnet18():
+def resnet18(pretrained=True):
     """timm's resnet18.a1_in1k, whose weights come from the Hugging Face hub."""
     import torch
-    from huggingface_hub import hf_hub_download
-    from safetensors.torch import load_file
     from torch import nn
 
     def conv(inputs, outputs, size, stride):
@@ -37,7 +35,12 @@ def resnet18():
     parts |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(512, 1000)}
     for name, part in parts.items():
         model.add_module(name, part)
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    if pretrained:
+        from huggingface_hub import hf_hub_download
+        from safetensors.torch import load_file
+
+        weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+        model.load_state_dict(load_file(weights))
     return model.eval().requires_grad_(False).to(torch.float32)
 
 

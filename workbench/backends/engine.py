@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.engine.devices import module_of, synchronize
+from workbench.engine.devices import module_of
 from workbench.engine.executor import Executor
 from workbench.engine.nodes import Node
 from workbench.engine.tape import Tape, Traced, derive, untraced
@@ -25,6 +25,11 @@ class Step:
     outputs: Sequence[str] = ()
     pre_activation: str | None = None
     refusal: str | None = None  # why the layer cannot run
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it calls a function of the user's, which may do anything."""
+        return any("functions" in node.attributes for node in self.nodes)
 
 
 def plan(graph: Graph, analysis: Analysis, training: bool) -> list[Step]:
@@ -84,7 +89,6 @@ class Session:
             self._history.append((step, len(self._tape.steps)))
         self._executor.reseed(stream(self._seed, step.layer))
         self._executor.run(step.nodes, scope)
-        synchronize(self._executor.device)
         for name in step.outputs:
             self._values[name] = self._separate(scope[name])
         if not self._tape:
@@ -110,7 +114,6 @@ class Session:
             enter(step.layer)
             yield from self._gradients(step.outputs)
             self._tape.rewind(position)
-            synchronize(self._executor.device)
         yield from self._gradients(list(self._watched))
 
     def _gradients(self, names: Sequence[str]) -> Iterator[tuple[str, Any]]:

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 import workbench
-from workbench.cli import isolate, lab, run
+from workbench.cli import env, isolate, lab, run
 from workbench.errors import WorkbenchError
 from workbench.views.text import printable
 
-_COMMANDS = {"lab": lab, "run": run, "isolate": isolate}
+_COMMANDS = {"lab": lab, "run": run, "isolate": isolate, "env": env}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

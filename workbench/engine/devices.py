@@ -16,6 +16,15 @@ from workbench.errors import WorkbenchError
 Array: TypeAlias = Any  # NumPy's, CuPy's, or either one traced by a tape
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
+NO_CUPY = (
+    'CuPy cannot be imported ({error}). Run pip install "cupy-cuda13x[ctk]", or '
+    '"cupy-cuda12x[ctk]" where nvidia-smi shows CUDA 12.'
+)
+NO_GPU = (
+    "CuPy {version} finds no NVIDIA GPU that it can use ({error}). Check that nvidia-smi lists a "
+    "card, install or update the driver, and check CUDA_VISIBLE_DEVICES."
+)
+
 _active: ContextVar[ModuleType] = ContextVar("array module", default=np)
 
 
@@ -70,22 +79,16 @@ def open_device(device: str) -> ModuleType:
     index = gpu_index(device)
     if index is None:
         return np
+    advice = f'Cannot run on "{device}". {{}} Until then, use device="cpu".'
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
-        raise WorkbenchError(
-            f'device="{device}" needs CuPy, which {sys.executable} cannot import ({error}). '
-            'Install it with pip install "cupy-cuda13x[ctk]" (or "cupy-cuda12x[ctk]" where '
-            'nvidia-smi shows CUDA 12), or use device="cpu".'
-        ) from None
+        raise WorkbenchError(advice.format(NO_CUPY.format(error=error))) from None
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        raise WorkbenchError(
-            f'device="{device}" needs an NVIDIA GPU and its driver, but CuPy {cupy.__version__} '
-            f"finds none that it can use ({error}). Check that nvidia-smi lists a card, install or "
-            'update the driver, and check CUDA_VISIBLE_DEVICES; or use device="cpu".'
-        ) from None
+        reason = NO_GPU.format(error=error, version=cupy.__version__)
+        raise WorkbenchError(advice.format(reason)) from None
     if index >= count:
         raise WorkbenchError(
             f'There is no "{device}": the last GPU of this machine is "gpu:{count - 1}".'
@@ -98,3 +101,23 @@ def synchronize(module: ModuleType) -> None:
     """Waits for a GPU's queued work, so that its time and its errors go to the right layer."""
     if module is not np:
         module.cuda.Device().synchronize()
+
+
+def is_cuda_fault(error: BaseException) -> bool:
+    """Whether CUDA itself failed. Its errors surface late, so the blame may lie further back."""
+    cupy = sys.modules.get("cupy")
+    if cupy is None or isinstance(error, MemoryError):
+        return False
+    try:
+        if cupy.get_default_memory_pool().total_bytes():  # or else there may be no context to ask
+            synchronize(cupy)
+    except RuntimeError:
+        return True
+    return type(error).__module__.startswith("cupy_backends")
+
+
+def memory_state(error: BaseException) -> tuple[int, int] | None:
+    """The free and the total bytes of the GPU, if that is what ran out."""
+    cupy = sys.modules.get("cupy")
+    is_full = cupy and isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+    return cupy.cuda.Device().mem_info if cupy and is_full else None

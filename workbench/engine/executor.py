@@ -12,12 +12,14 @@ import onnx
 
 from workbench.engine import bodies, dtypes, nodes, registry
 from workbench.engine.arrays import moved
-from workbench.engine.devices import computing_with, module_of
+from workbench.engine.devices import computing_with, module_of, to_host
 from workbench.engine.nodes import Node
 from workbench.engine.opsets import upgrade
 from workbench.engine.tape import Traced, untraced
 
 Values = MutableMapping[str, Any]
+
+_LONGEST_SHAPE = 64
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Executor:
     seed: Sequence[int] = (0,)
     precision: dtypes.DType | None = None  # computes every float in this type
     functions: nodes.Functions = field(default_factory=dict)  # the model's own
+    fell_back: bool = False  # whether the host has done an operator that the GPU could not
 
     def reseed(self, seed: Sequence[int]) -> None:
         self.seed = seed
@@ -36,15 +39,16 @@ class Executor:
         """Draws on the host, so that every device sees the same numbers."""
         return np.random.default_rng(self.seed)
 
-    def place(self, value: Any) -> Any:
-        """Sends floats to the device. Integers are often shapes, and stay where they are."""
+    def place(self, value: Any, is_data: bool = False) -> Any:
+        """Sends it to the device, unless it is a few integers, which are most often a shape."""
         if isinstance(value, list):
-            return [self.place(item) for item in value]
-        if value is None or not dtypes.is_float(value.dtype):
+            return [self.place(item, is_data) for item in value]
+        if value is None or not dtypes.is_native(value.dtype):
             return value
-        if self.precision and dtypes.is_native(value.dtype) and value.dtype != self.precision:
+        if value.dtype.kind == "f" and self.precision and value.dtype != self.precision:
             value = value.astype(self.precision)
-        return moved(value, self.device) if dtypes.is_native(value.dtype) else value
+        stays = value.dtype.kind != "f" and not is_data and value.size <= _LONGEST_SHAPE
+        return value if stays else moved(value, self.device)
 
     def run(self, program: Iterable[Node], values: Values) -> None:
         """Adds the outputs of each node to `values`."""
@@ -78,6 +82,7 @@ class Executor:
 
         while operands and not node.inputs[len(operands) - 1]:
             operands.pop()
+        given = operands
         halves = _half_types(node, operands) if operator.widens else {}
         if halves:
             operands = [x.astype(np.float32) if _is_half(x) else x for x in operands]
@@ -85,7 +90,16 @@ class Executor:
         with computing_with(module):
             result = operator.function(*arguments, **options)
             results = result if isinstance(result, tuple) else (result,)
-            return [y.astype(halves[i]) if i in halves else y for i, y in enumerate(results)]
+            outputs = [_narrowed(y, halves[i]) if i in halves else y for i, y in enumerate(results)]
+        if self.device is not np and given:
+            is_foreign = (
+                hasattr(x, "dtype") and not dtypes.is_native(x.dtype) for x in (*given, *outputs)
+            )
+            was_fetched = (
+                operator.converters.get(0) is to_host and module_of(untraced(given[0])) is not np
+            )
+            self.fell_back |= was_fetched or any(is_foreign)
+        return outputs
 
 
 def _arrange(operator: registry.Operator, operands: list[Any]) -> tuple[ModuleType, list[Any]]:
@@ -109,6 +123,10 @@ def _as_array(result: Any) -> Any:
     if isinstance(result, str):
         return np.array(result, object)
     return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _narrowed(y: Any, dtype: dtypes.DType) -> Any:
+    return (y if dtypes.is_native(dtype) else moved(y, np)).astype(dtype)
 
 
 def _is_half(x: Any) -> bool:

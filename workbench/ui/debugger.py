@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from workbench.errors import WorkbenchError
 from workbench.graph import edits
-from workbench.runs import Run, run
+from workbench.runs import Run, record_of, run
 from workbench.ui.document import Draft
 from workbench.wording import counted
+from workbench.worker import recorder
 
 Mode = Literal["run", "step", "continue"]
 
@@ -83,4 +84,5 @@ class Attempt:
             on_layer=lambda name: setattr(self, "layer", name),
         )
         result.findings  # noqa: B018 (works them out in this thread)
+        recorder.restored(record_of(result))
         return result

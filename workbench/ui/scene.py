@@ -131,8 +131,7 @@ def focus_of(run: Run, selection: str | None) -> str | None:
 
 def thumbnails(run: Run, boxes: list[str]) -> dict[str, str | None]:
     record = record_of(run)
-    kept = record.tensors.kept
-    values = {f"input:{name}": value for name, value in record.snapshot.inputs.items()}
-    values |= {id_of(node): kept.get(("value", node.activation)) for node in record.finished}
-    made = {box: pictures.thumbnail(values.get(box), *_THUMBNAIL) for box in boxes}
+    names = {f"input:{name}": name for name in record.snapshot.inputs}
+    names |= {id_of(node): node.activation for node in record.finished}
+    made = {x: pictures.thumbnail(record.glimpse(names.get(x, ""))[0], *_THUMBNAIL) for x in boxes}
     return {box: None if x is None else pictures.data_url(x) for box, x in made.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import memory
+from workbench.environment import release_gpu
 from workbench.errors import WorkbenchError
 from workbench.formats import files
 from workbench.graph.structure import unique
@@ -206,6 +207,10 @@ class Session:
     def do_stop(self) -> None:
         if self.running:
             self.running.cancel.set()
+
+    def do_release_gpu(self) -> None:
+        self.do_stop()
+        release_gpu()
 
     def do_progress(self) -> dict[str, Any] | None:
         return self.running.progress() if self.running else None

@@ -28,7 +28,7 @@ from workbench.views.rows import (
 )
 from workbench.views.text import printable
 from workbench.worker.records import Record
-from workbench.worker.summary import Summary
+from workbench.worker.summary import Summary, as_planes
 
 _DPI = 100
 _MOST_ROWS, _ROW_HEIGHT, _LINE_HEIGHT, _WIDTH = 60, 46, 17, 960
@@ -112,7 +112,7 @@ def _draw_row(axes: Axes, row: Row, y: float) -> None:
     _write(axes, 12, y + 9, f"{row.label} {summary.shape}"[:44], size=8, color="#555")
     images = {
         (290, 498): pictures.thumbnail(row.value, 208, 40),
-        (512, 608): pictures.histogram(row.value, summary, 32, 40),
+        (512, 608): pictures.histogram(row.sample, summary, 32, 40),
     }
     for (left, right), pixels in images.items():
         if pixels is not None:
@@ -147,7 +147,7 @@ def _draw_values(figure: Figure, axes: Axes, array: HostArray, summary: Summary)
     picture, peak = pictures.mosaic(array, 540, 360, 40), pictures.peak_of(array)
     axes.imshow(pictures.pixels_of(picture, peak), aspect="auto", interpolation="nearest")
     axes.set(xticks=[], yticks=[], frame_on=False)
-    rows, columns = pictures.as_planes(array).shape[1:]
+    rows, columns = as_planes(array).shape[1:]
     caption = f"{rows:,} × {columns:,}"
     if picture.total > 1:
         some = f"{picture.shown} of " if picture.shown < picture.total else ""

@@ -13,7 +13,7 @@ from PIL import Image
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.views import colours
-from workbench.worker.summary import Summary, as_tensor
+from workbench.worker.summary import Summary, as_planes, as_tensor
 
 _SAMPLE = 20_000  # values that decide a colour scale or a small histogram
 
@@ -72,12 +72,6 @@ class Mosaic:
     cells: Any
     shown: int
     total: int
-
-
-def as_planes(array: HostArray) -> HostArray:
-    """(planes, rows, columns): the last two axes that are longer than 1 make a plane."""
-    sizes = [size for size in array.shape if size > 1] if array.ndim > 2 else array.shape
-    return array.reshape(-1, *(1, 1, *sizes)[-2:])
 
 
 def mosaic(array: HostArray, width: int, height: int, smallest: int) -> Mosaic:
@@ -147,8 +141,8 @@ def histogram(value: Any, summary: Summary, bins: int, height: int) -> HostArray
     for column, share in enumerate(shares):
         bar(column, share / shares.max() if share else 0, colours.ACCENT)
     bar(int(np.searchsorted(edges[1:-1], 0, "right")), summary.zero_fraction, colours.ZERO)
-    bar(-2, summary.inf_count / array.size, colours.INF)
-    bar(-1, summary.nan_count / array.size, colours.NAN)
+    bar(-2, summary.inf_count / summary.size, colours.INF)
+    bar(-1, summary.nan_count / summary.size, colours.NAN)
     return pixels
 
 

@@ -27,6 +27,7 @@ class Row:
     label: str
     summary: Summary
     value: Any  # None if it was too large to keep
+    sample: Any  # for the histogram
     symptom: str | None  # only where a finding is about it: a mask of zeros is no symptom
     is_first: bool
 
@@ -39,17 +40,13 @@ def rows_of(record: Record, findings: Sequence[Finding]) -> list[Row]:
     flagged = {name for f in findings for name in (f.cause, f.layer, *f.affected)}
     first = {finding.layer for finding in findings}
 
-    def row(name: str, label: str, source: str, value: Any) -> Row:
-        summary = record.summary(source)
-        return Row(
-            name, label, summary, value, summary.symptom if name in flagged else None, name in first
-        )
+    def row(name: str, label: str, source: str) -> Row:
+        summary, (value, sample) = record.summary(source), record.glimpse(source)
+        symptom = summary.symptom if name in flagged else None
+        return Row(name, label, summary, value, sample, symptom, name in first)
 
-    kept = record.tensors.kept
-    return [row(name, "Input", name, value) for name, value in record.snapshot.inputs.items()] + [
-        row(node.name, node.layer.label, node.activation, kept.get(("value", node.activation)))
-        for node in record.finished
-    ]
+    inputs = [row(name, "Input", name) for name in record.snapshot.inputs]
+    return inputs + [row(node.name, node.layer.label, node.activation) for node in record.finished]
 
 
 def abridged(rows: list[Row], most: int) -> list[Row | int]:

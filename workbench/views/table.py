@@ -58,7 +58,7 @@ def _layer_row(row: Row) -> str:
         markup.named(row.name, row.label),
         markup.escaped(summary.shape),
         picture or f'<span style="{markup.MUTED}">{absent}</span>',
-        _image(pictures.histogram(row.value, summary, 32, _HEIGHT), _HISTOGRAM_WIDTH),
+        _image(pictures.histogram(row.sample, summary, 32, _HEIGHT), _HISTOGRAM_WIDTH),
         f"{value_range(summary)}<div><b>{specials(summary)}</b></div>",
         _meter(summary.zero_fraction) if summary.size else "",
         markup.badge(row.mark, colour) if colour else "",

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from workbench import memory
 
-Role: TypeAlias = Literal["value", "pre_activation", "gradient"]
+Role: TypeAlias = Literal["value", "pre_activation", "gradient", "preview"]
 Key: TypeAlias = tuple[Role, str]
 
 
@@ -22,7 +22,7 @@ class Tensors:
         self.kept: dict[Key, Any] = {}
         self.was_dropped = False
         self._size = 0
-        self._serial = next(_serials)
+        self.serial = next(_serials)
 
     def keep(self, tensors: dict[Key, Any]) -> None:
         budget = memory.recording_budget()
@@ -32,7 +32,7 @@ class Tensors:
                 self._drop()
             self.kept = self.kept | tensors
             self._size = sum(map(size_of, self.kept.values()))
-            _holders.pop(self._serial, None)
+            _holders.pop(self.serial, None)
             older = list(_holders.values())
             excess = self._size + sum(holder._size for holder in older) - budget
             for holder in older:
@@ -40,12 +40,12 @@ class Tensors:
                     break
                 excess -= holder._size
                 holder._drop()
-            _holders[self._serial] = self
+            _holders[self.serial] = self
 
     def _drop(self) -> None:
         self.was_dropped = self.was_dropped or bool(self.kept)
         self.kept, self._size = {}, 0
-        _holders.pop(self._serial, None)
+        _holders.pop(self.serial, None)
 
 
 _serials = itertools.count()

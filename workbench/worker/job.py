@@ -13,6 +13,7 @@ from workbench.worker.records import Settings
 
 @dataclass(frozen=True)
 class Job:
+    serial: int
     settings: Settings
     steps: Sequence[Step]
     functions: Functions
@@ -29,3 +30,11 @@ class Job:
     environment: Mapping[str, str]
     recording_budget: int
     memory_limit: int
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Asks for what the worker's last run left on the GPU: one tensor, or else previews of all."""
+
+    serial: int
+    only: Key | None

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from workbench.graph.parameters import Frozen
@@ -57,6 +58,15 @@ def give_back(worker: Worker | None, settings: Settings) -> None:
         del _idle[:-_MOST_IDLE]
     for extra in surplus:
         extra.child.close()
+
+
+def retire(is_unwanted: Callable[[str], bool]) -> None:
+    """Ends the idle workers of these devices."""
+    with _lock:
+        leaving = [worker for worker in _idle if is_unwanted(str(worker.kind[0]))]
+        _idle[:] = [worker for worker in _idle if worker not in leaving]
+    for worker in leaving:
+        worker.child.close()
 
 
 def _start_afresh() -> None:

@@ -4,7 +4,6 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,17 +11,15 @@ from typing import Any
 from workbench import memory
 from workbench.backends.engine import Step, plan
 from workbench.engine.nodes import function_table
-from workbench.wording import byte_size
-from workbench.worker import pool, stacks, wire
+from workbench.worker import pool
 from workbench.worker.budget import Key, Tensors
-from workbench.worker.capture import Capture
-from workbench.worker.job import Job
+from workbench.worker.job import Fetch, Job
+from workbench.worker.log import Log
 from workbench.worker.records import Record, Settings
 from workbench.worker.snapshot import Snapshot
-from workbench.worker.summary import Summary
-from workbench.worker.supervision import MEMORY_REMEDY, Ending, Failure, supervise
+from workbench.worker.supervision import Ending, Failure, Status, supervise
 
-_FLOOD_BYTES = 500_000
+_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 
 
 def record(
@@ -32,14 +29,49 @@ def record(
     only: Key | None = None,
     on_layer: Callable[[str], None] | None = None,
 ) -> Record:
-    start = time.perf_counter()
     steps = plan(snapshot.graph, snapshot.analysis, settings.training)
+
+    def attempt(settings: Settings) -> tuple[Record, bool]:
+        start, tensors = time.perf_counter(), Tensors()
+        log, status, failure, output = exchange(
+            settings,
+            lambda worker: job_for(worker, snapshot, settings, steps, tensors.serial, only),
+            lambda worker: Log(snapshot, steps, worker.child.stderr, on_layer),
+            cancel,
+        )
+        tensors.keep(log.tensors)
+        tensors.was_dropped = settings.device != "cpu" and settings.env != blocking.env
+        finished = [snapshot.nodes[name] for name in log.finished]
+        rest: Any = (time.perf_counter() - start, *output, [*snapshot.notes, *log.notes()])
+        made = Record(snapshot, settings, status, failure, finished, log.summaries, tensors, *rest)
+        return made, log.is_cuda_fault or (status == "crashed" and log.accepted)
+
+    blocking = replace(settings, env={**settings.env, **_BLOCKING})
+    first, is_fault = attempt(settings)
+    if settings.device == "cpu" or not is_fault or settings == blocking:
+        return first
+    # A GPU reports an error some layers late, and the activations on it went with the worker.
+    second, _ = attempt(blocking)
+    if second.failure:
+        note = "It was run again with CUDA_LAUNCH_BLOCKING=1, to find the layer."
+        return replace(second, settings=settings, notes=[*second.notes, note])
+    note = "With CUDA_LAUNCH_BLOCKING=1 it did not fail, so an earlier layer may be to blame."
+    return replace(first, notes=[*first.notes, note])
+
+
+def exchange(
+    settings: Settings,
+    request: Callable[[pool.Worker], object],
+    listener: Callable[[pool.Worker], Log],
+    cancel: threading.Event | None,
+) -> tuple[Log, Status, Failure | None, tuple[str, str]]:
+    """Has a worker serve one request. The last result is its stdout and stderr."""
     worker = pool.borrow(settings)
     while True:
         was_waiting, worker = worker is not None, worker or pool.start(settings)
-        log = _Log(snapshot, steps, worker.child.stderr, on_layer)
-        worker.child.send(_job(worker, snapshot, settings, steps, only))
-        ending = supervise(worker.child, log.note, settings.timeout, cancel)
+        log = listener(worker)
+        worker.child.send(request(worker))
+        ending: Ending | None = supervise(worker.child, log.note, settings.timeout, cancel)
         died_waiting = was_waiting and not log.accepted and ending and ending.status == "crashed"
         if not died_waiting:
             break
@@ -52,35 +84,22 @@ def record(
     ending = ending or log.announced
     assert ending is not None
     failure = None if ending.status in ("ok", "stopped") else log.failure(ending, stderr)
+    is_replay = _BLOCKING.items() <= settings.env.items()
     # After a CUDA error only a new process is sure to work, and after a MemoryError a lean one.
-    if failure and not (ending.status == "error" and settings.device == "cpu"):
+    if is_replay or log.is_cuda_fault or (failure and ending.status != "error"):
         child.close()
-    if log.accepted:
+    if log.accepted and not is_replay:
         pool.give_back(worker if child.exit_code() is None else None, settings)
-
-    tensors = Tensors()
-    tensors.keep(log.tensors)
-    return Record(
-        snapshot,
-        settings,
-        ending.status,
-        failure,
-        [snapshot.nodes[name] for name in log.finished],
-        log.summaries,
-        tensors,
-        time.perf_counter() - start,
-        stdout,
-        stderr,
-        [*snapshot.notes, *log.floods()],
-    )
+    return log, ending.status, failure, (stdout, stderr)
 
 
-def _job(
+def job_for(
     worker: pool.Worker,
     snapshot: Snapshot,
     settings: Settings,
     steps: Sequence[Step],
-    only: Key | None,
+    serial: int,
+    only: Key | None = None,
 ) -> Job:
     held = {id(value): value for value in snapshot.parameters.values()}
     new = {token: value for token, value in held.items() if token not in worker.held}
@@ -88,6 +107,7 @@ def _job(
     fixed = {name for name, (p, _) in snapshot.analysis.parameters.items() if not p.trainable}
     outputs = [spec.name for spec in snapshot.graph.outputs]
     return Job(
+        serial=serial,
         settings=settings,
         steps=steps,
         functions=function_table(snapshot.graph.functions),
@@ -106,102 +126,35 @@ def _job(
     )
 
 
-class _Log:
-    """Follows the worker's replies."""
-
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        steps: Sequence[Step],
-        stderr: Capture,
-        on_layer: Callable[[str], None] | None,
-    ) -> None:
-        self.accepted = False
-        self.announced: Ending | None = None
-        self.finished: list[str] = []
-        self.summaries: dict[Key, Summary] = {}
-        self.tensors: dict[Key, Any] = {}
-        self._snapshot, self._stderr, self._on_layer = snapshot, stderr, on_layer
-        self._refusals = {step.refusal for step in steps}
-        self._layer: str | None = None
-        self._backward = False
-        self._written: Counter[str | None] = Counter()
-        self._written_in_all = 0
-
-    def note(self, reply: wire.Reply) -> bool:
-        """Returns whether the run has ended."""
-        match reply["event"]:
-            case "accepted":
-                self.accepted = True
-            case "started":
-                self._layer, self._backward = reply["layer"], "backward" in reply
-                if self._on_layer:
-                    self._on_layer(reply["layer"])
-            case "tensor":
-                key = tuple(reply["key"])
-                self.summaries[key] = Summary.from_json(reply["summary"])
-                if "value" in reply:
-                    self.tensors[key] = reply["value"]
-            case "finished":
-                self.finished.append(reply["layer"])
-                self._count_stderr()
-            case "ended":
-                self.announced = _announced(reply)
-        return self.announced is not None
-
-    def _count_stderr(self) -> None:
-        size = self._stderr.total
-        self._written[self._layer] += size - self._written_in_all
-        self._written_in_all = size
-
-    def floods(self) -> list[str]:
-        return [
-            f'Layer "{layer}" wrote about {byte_size(size)} to stderr. Its start and end are kept.'
-            for layer, size in self._written.items()
-            if size > _FLOOD_BYTES
-        ]
-
-    def failure(self, ending: Ending, stderr: str) -> Failure:
-        layer = self._snapshot.nodes[self._layer].layer if self._layer is not None else None
-        subject = (
-            layer.title()
-            if layer
-            else "The worker"
-            if self.accepted
-            else "While starting, the worker"
-        )
-        message = (
-            f"{subject}{', in the backward pass,' if self._backward else ''} {ending.predicate}"
-        )
-        reason = ending.predicate.removeprefix("failed. ")
-        if reason in self._refusals or (ending.status == "error" and layer is None):
-            message = reason
-        if not self.accepted and stderr.strip():
-            message += f" It last wrote: {stderr.strip().splitlines()[-1]}"
-        code = getattr(getattr(layer, "function", None), "__code__", None)
-        return Failure(
-            message,
-            self._layer,
-            stacks.last_line_in(ending.traceback, code.co_filename) if code else None,
-            ending.signal,
-            stacks.with_source(ending.traceback, {}),
-            stderr,
-            ending.exit_code,
-        )
-
-
-def _announced(reply: wire.Reply) -> Ending:
-    reason = reply.get("message", "")
-    predicate = f"failed. {reason}"
-    if reply["status"] == "out_of_memory":
-        limit = f"A worker may use {byte_size(memory.worker_limit())}."
-        predicate = f"ran out of memory{reason and ': '}{reason}. {limit} {MEMORY_REMEDY}"
-    return Ending(reply["status"], predicate, reply.get("traceback", ""))
+def restored(original: Record) -> Record:
+    """With something to draw for each layer, where that was dropped or is still on a GPU."""
+    if original.tensors.was_dropped and original.finished:
+        replay(original, None)
+    original.tensors.was_dropped = False
+    return original
 
 
 def replay(original: Record, key: Key | None) -> dict[Key, Any]:
-    """Recomputes one tensor, or all that fit the budget. Those that come out different are left
-    out: a Lambda may be random, or depend on a variable that has changed."""
+    """Fetches or recomputes one tensor, or all that fit the budget. Those that come out different
+    are left out: a Lambda may be random, or depend on a variable that has changed."""
+    tensors = _fetched(original, key) or _recomputed(original, key)
+    original.tensors.keep(tensors)
+    return tensors
+
+
+def _fetched(original: Record, key: Key | None) -> dict[Key, Any]:
+    if original.settings.device == "cpu":
+        return {}
+    log, *_ = exchange(
+        original.settings,
+        lambda _: Fetch(original.tensors.serial, key),
+        lambda worker: Log(original.snapshot, (), worker.child.stderr, None),
+        None,
+    )
+    return log.tensors
+
+
+def _recomputed(original: Record, key: Key | None) -> dict[Key, Any]:
     last = original.finished[-1].name
     if key and key[0] != "gradient":
         last = original.snapshot.producers[key[1]].name if key[0] == "value" else key[1]
@@ -209,11 +162,12 @@ def replay(original: Record, key: Key | None) -> dict[Key, Any]:
     until = frozenset(() if backward else [last])
     settings = replace(original.settings, backward=backward, until=until)
     again = record(original.snapshot, settings, only=key)
-    tensors = {
-        name: value
-        for name, value in again.tensors.kept.items()
-        if name in original.summaries and original.summaries[name].matches(again.summaries[name])
-    }
-    del again
-    original.tensors.keep(tensors)
-    return tensors
+
+    def is_same(name: Key) -> bool:
+        name = ("value", name[1]) if name[0] == "preview" else name
+        return name in original.summaries and original.summaries[name].matches(
+            again.summaries[name]
+        )
+
+    found = again.tensors.kept | ({} if key else _fetched(again, None))
+    return {name: value for name, value in found.items() if is_same(name)}

@@ -44,6 +44,12 @@ class Record:
     notes: Sequence[str]
     _given: dict[str, Summary] = field(default_factory=dict)
 
+    def glimpse(self, name: str) -> Sequence[Any]:
+        """What to draw a value's thumbnail and its histogram from, if anything was kept."""
+        kept = self.tensors.kept
+        value = self.snapshot.inputs.get(name, kept.get(("value", name)))
+        return kept.get(("preview", name), (None, None)) if value is None else (value, value)
+
     def summary(self, name: str) -> Summary:
         """Of a value that was computed, an input or a parameter."""
         if ("value", name) in self.summaries:

@@ -66,6 +66,12 @@ def as_tensor(value: Any) -> Array:
     return value
 
 
+def as_planes(array: Array) -> Array:
+    """(planes, rows, columns): the last two axes that are longer than 1 make a plane."""
+    sizes = [size for size in array.shape if size > 1] if array.ndim > 2 else array.shape
+    return array.reshape(-1, *(1, 1, *sizes)[-2:])
+
+
 @np.errstate(all="ignore")
 def summarize(value: Any, seconds: float = 0.0) -> Summary:
     array = as_tensor(value)

@@ -1,3 +1,4 @@
+import { Button } from "../controls/Button";
 import { FieldControl } from "../controls/FieldControl";
 import { Option, Pause } from "../controls/Option";
 import { useKernel, useTrait } from "../kernel";
@@ -39,6 +40,9 @@ export function NetworkPane() {
       <Pause list="conditions" item="nan" label="Pause at the first NaN" />
       <Pause list="conditions" item="inf" label="Pause at the first Inf" />
       <Pause list="conditions" item="zero" label="Pause at the first all-zero layer" />
+      <Button className="wb-outlined" onClick={() => kernel.order("release_gpu")}>
+        Free GPU memory
+      </Button>
       <h4>Keys</h4>
       {SHORTCUTS.map(([keys, meaning]) => (
         <div key={keys} className="wb-field wb-shortcut">

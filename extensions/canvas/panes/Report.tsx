@@ -77,6 +77,7 @@ interface Position {
 
 /** The page asks, since a kernel that reported every layer would pass Jupyter's message limit. */
 function Progress() {
+  const { device } = useTrait("status");
   const [ticks, setTicks] = useState(0);
   useEffect(() => {
     const timer = setInterval(() => setTicks((count) => count + 1), 250);
@@ -87,6 +88,7 @@ function Progress() {
     <>
       <progress value={at?.layer ? at.done + 0.5 : undefined} max={at?.total} />
       <span>{at?.layer ? `Running ${at.layer} (${at.done + 1} of ${at.total})` : "Starting…"}</span>
+      {device !== "cpu" && ticks > 4 && <small>A GPU's kernels compile on first use</small>}
     </>
   );
 }

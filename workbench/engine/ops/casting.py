@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.engine import dtypes
 from workbench.engine.arrays import moved
-from workbench.engine.devices import Array, HostArray, to_host
+from workbench.engine.devices import Array, HostArray, module_of, to_host
 from workbench.engine.registry import composite, primitive
 from workbench.engine.tape import untraced
 from workbench.errors import WorkbenchError
@@ -15,7 +15,8 @@ from workbench.errors import WorkbenchError
 
 def converted(x: Array, dtype: dtypes.DType, saturate: int = 1, round_mode: str = "up") -> Array:
     if dtypes.is_native(x.dtype) and dtypes.is_native(dtype):
-        return x.astype(dtype, copy=False)
+        truncates = x.dtype.kind == "f" and dtype.kind in "iu" and dtype != np.uint64
+        return _truncated(untraced(x), dtype) if truncates else x.astype(dtype, copy=False)
     x = moved(x, np)
     if x.dtype == dtype:
         return x
@@ -34,6 +35,16 @@ def converted(x: Array, dtype: dtypes.DType, saturate: int = 1, round_mode: str 
         return values.astype(dtype)
     largest = float(ml_dtypes.finfo(dtype).max)
     return np.asarray(np.clip(values, -largest, largest) if saturate else values).astype(dtype)
+
+
+def _truncated(x: Array, dtype: dtypes.DType) -> Array:
+    """ONNX leaves NaN and values out of range open. Every device gets x86's answer."""
+    wide = np.int64 if dtype in (np.int64, np.uint32) else np.int32
+    lowest, x = (
+        float(np.iinfo(wide).min),
+        x.astype(np.promote_types(x.dtype, np.float32), copy=False),
+    )
+    return module_of(x).where(abs(x) < -lowest, x, lowest).astype(wide).astype(dtype, copy=False)
 
 
 def _parsed(x: HostArray, dtype: dtypes.DType) -> HostArray:
@@ -72,5 +83,6 @@ def cast_like(x: Array, target: Array, **rounding: Any) -> Array:
 
 
 @primitive(widens=False)
-def bit_cast(x: Array, *, to: int) -> HostArray:
-    return np.array(to_host(x), order="C").view(dtypes.from_onnx(to)).reshape(x.shape)
+def bit_cast(x: Array, *, to: int) -> Array:
+    dtype = dtypes.from_onnx(to)
+    return (x if dtypes.is_native(dtype) else to_host(x)).flatten().view(dtype).reshape(x.shape)

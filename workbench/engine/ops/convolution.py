@@ -8,25 +8,44 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.engine.arrays import per_channel
+import numpy as np
+
+from workbench.engine.arrays import along, per_channel
 from workbench.engine.devices import Array, xp
 from workbench.engine.registry import Ints, composite
 from workbench.engine.tape import differentiable
 from workbench.engine.windows import Window, paired, reach, split_padding
 from workbench.errors import WorkbenchError
 
-_CHUNK_VALUES = 1 << 22  # unfolded at a time, since patches are K times the size of the image
+# Values unfolded at a time, since patches are K times the size of the image.
+_HOST_CHUNK, _DEVICE_CHUNK = 1 << 22, 1 << 26
 
 
-def _chunks(count: int, channels: int, window: Window) -> Iterator[slice]:
+def _share(channels: int, window: Window) -> float:
+    """How many samples fit in a chunk."""
     per_sample = channels * math.prod(window.kernel) * math.prod(window.grid)
-    step = max(1, _CHUNK_VALUES // max(1, per_sample))
+    return (_HOST_CHUNK if xp.ndarray is np.ndarray else _DEVICE_CHUNK) / max(1, per_sample)
+
+
+def _chunks(count: int, share: float) -> Iterator[slice]:
+    step = max(1, int(share))
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _unfolded(image: Array, window: Window, groups: int) -> Array:
-    rows = image.shape[1] // groups * math.prod(window.kernel)
-    return window.patches(image).reshape(len(image), groups, rows, math.prod(window.grid))
+def _unfolded(image: Array, window: Window, groups: int) -> Iterator[tuple[Any, Array]]:
+    """Patches (N, G, C·K, L) of some samples, or of some rows of one, and their place in a grid."""
+    share, depth = (
+        _share(image.shape[1], window),
+        image.shape[1] // groups * math.prod(window.kernel),
+    )
+    rows, row = window.grid[0], math.prod(window.grid[1:])
+    for samples in _chunks(len(image), share):
+        patches = window.patches(image[samples])
+        for band in _chunks(rows, rows * share):
+            some, start = patches[along(image.ndim, band)], band.start * row
+            cells = some.shape[image.ndim] * row
+            place = samples, ..., slice(start, start + cells)
+            yield place, some.reshape(len(some), groups, depth, cells)
 
 
 def _grouped_weight(weight: Array, groups: int) -> Array:
@@ -41,9 +60,9 @@ def _grouped_grid(grid: Array, groups: int) -> Array:
 def _weight_gradient(image: Array, grid: Array, window: Window, groups: int) -> Array:
     shape = (grid.shape[1], image.shape[1] // groups, *window.kernel)
     total = _grouped_weight(xp.zeros(shape, image.dtype), groups)
-    for chunk in _chunks(len(image), image.shape[1], window):
-        patches = _unfolded(image[chunk], window, groups).swapaxes(2, 3)  # (N, G, L, C·K)
-        total += (_grouped_grid(grid[chunk], groups) @ patches).sum(axis=0)
+    cells = _grouped_grid(grid, groups)
+    for place, patches in _unfolded(image, window, groups):
+        total += (cells[place] @ patches.swapaxes(2, 3)).sum(axis=0)
     return total.reshape(shape)
 
 
@@ -54,8 +73,8 @@ def _weight_gradient(image: Array, grid: Array, window: Window, groups: int) -> 
 def _correlate(image: Array, weight: Array, window: Window, groups: int) -> Array:
     grid = xp.empty((len(image), len(weight), *window.grid), image.dtype)
     filters, result = _grouped_weight(weight, groups), _grouped_grid(grid, groups)
-    for chunk in _chunks(len(image), image.shape[1], window):
-        xp.matmul(filters, _unfolded(image[chunk], window, groups), out=result[chunk])
+    for place, patches in _unfolded(image, window, groups):
+        xp.matmul(filters, patches, out=result[place])
     return grid
 
 
@@ -66,12 +85,20 @@ def _correlate(image: Array, weight: Array, window: Window, groups: int) -> Arra
 def _spread(grid: Array, weight: Array, window: Window, groups: int) -> Array:
     channels, cells = weight.shape[1] * groups, math.prod(window.kernel)
     image = xp.empty((len(grid), channels, *window.image), grid.dtype)
-    filters = _grouped_weight(weight, groups).swapaxes(1, 2)  # (G, C·K, M)
-    for chunk in _chunks(len(grid), channels, window):
-        patches = filters @ _grouped_grid(grid[chunk], groups)  # (N, G, C·K, L)
-        patches = patches.reshape(len(patches), channels, cells, *window.grid)
-        layers = (patches[:, :, cell] for cell in range(cells))
-        image[chunk] = window.overlay(layers, patches.shape[:2], grid.dtype)
+    filters = weight.reshape(groups, len(weight) // groups, weight.shape[1], cells)  # (G, M, C, K)
+    share = _share(channels, window)
+
+    def layers(samples: Array) -> Iterator[Array]:
+        """(N, G·C, *grid) for each kernel cell. For a large sample, a few are made at a time."""
+        for band in _chunks(cells, cells * share):
+            some = filters[..., band]
+            rows = some.reshape(*some.shape[:2], some.shape[2] * some.shape[3]).swapaxes(1, 2)
+            patches = (rows @ samples).reshape(len(samples), channels, some.shape[3], *window.grid)
+            yield from (patches[:, :, cell] for cell in range(some.shape[3]))
+
+    for chunk in _chunks(len(grid), share):
+        samples = _grouped_grid(grid[chunk], groups)
+        image[chunk] = window.overlay(layers(samples), (len(samples), channels), grid.dtype)
     return image
 
 

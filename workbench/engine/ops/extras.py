@@ -6,20 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from workbench.engine import dtypes
-from workbench.engine.devices import Array, HostArray, module_of, move
+from workbench.engine.devices import Array, module_of, move, xp
 from workbench.engine.registry import OWN_DOMAIN, composite, primitive
 from workbench.engine.tape import derive, untraced
 from workbench.errors import WorkbenchError
 
 
 @primitive(domain=OWN_DOMAIN, widens=False)
-def require_range(values: HostArray, high: int, *, low: int, noun: str, remedy: str) -> tuple[()]:
-    wrong = values[~((values >= low) & (values <= high) & (values == np.floor(values)))]
+def require_range(values: Array, high: int, *, low: int, noun: str, remedy: str) -> tuple[()]:
+    wrong = values[~((values >= low) & (values <= high) & (values == xp.floor(values)))]
     if wrong.size:
-        raise WorkbenchError(
-            f"Each {noun} must be a whole number from {low} to {high}, but one is {wrong[0]:g}. "
-            + remedy
-        )
+        rule = f"Each {noun} must be a whole number from {low} to {high}"
+        raise WorkbenchError(f"{rule}, but one is {float(wrong[0]):g}. {remedy}")
     return ()
 
 

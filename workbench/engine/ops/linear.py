@@ -4,10 +4,8 @@ import string
 from collections import Counter
 from functools import partial
 
-import numpy as np
-
 from workbench.engine.arrays import as_matrix
-from workbench.engine.devices import Array, to_host, xp
+from workbench.engine.devices import Array, xp
 from workbench.engine.registry import composite, primitive
 from workbench.engine.tape import derive, untraced
 
@@ -90,13 +88,14 @@ def einsum(*operands: Array, equation: str) -> Array:
 
 def _cofactors(dy: Array, y: Array, x: Array) -> Array:
     """By the singular value decomposition, since a singular matrix has no inverse."""
-    u, values, v = np.linalg.svd(np.nan_to_num(to_host(x)))
-    others = np.where(np.eye(x.shape[-1], dtype=bool), 1, values[..., None, :]).prod(axis=-1)
-    sign = np.linalg.det(u) * np.linalg.det(v)
-    cofactors = xp.asarray(sign[..., None, None] * (u * others[..., None, :]) @ v)
-    return (dy + 0 * y)[..., None, None] * cofactors
+    if not x.size:
+        return x
+    u, values, v = xp.linalg.svd(xp.nan_to_num(x))
+    others = xp.where(xp.eye(x.shape[-1], dtype=bool), 1, values[..., None, :]).prod(axis=-1)
+    sign = xp.linalg.det(u) * xp.linalg.det(v)
+    return (sign * dy + 0 * y)[..., None, None] * (u * others[..., None, :]) @ v
 
 
 @primitive([_cofactors])
 def det(x: Array) -> Array:
-    return xp.asarray(np.linalg.det(to_host(x)))
+    return xp.linalg.det(x) if x.size else xp.ones(x.shape[:-2], x.dtype)

@@ -71,7 +71,12 @@ def bitwise_not(x: Array) -> Array:
 
 @primitive()
 def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
-    return x << amount if direction == "LEFT" else x >> amount
+    """A shift past the width moves every bit out. In C, and so in CuPy, it is undefined."""
+    fits = (amount >= 0) & (amount < 8 * x.itemsize)
+    safe = xp.where(fits, amount, 8 * x.itemsize - 1)
+    if direction == "LEFT":
+        return xp.where(fits, x << safe, 0)
+    return xp.where(fits | (x < 0), x >> safe, 0)
 
 
 @primitive()

@@ -1,4 +1,4 @@
-"""Quantised numbers, and arithmetic on them. All of it runs on the host."""
+"""Quantised numbers, and arithmetic on them."""
 
 import math
 from typing import Any
@@ -7,112 +7,115 @@ import ml_dtypes
 import numpy as np
 
 from workbench.engine import dtypes
-from workbench.engine.arrays import along, axis_of, moved, per_channel
-from workbench.engine.devices import Array, HostArray
+from workbench.engine.arrays import along, axis_of, per_channel
+from workbench.engine.devices import Array, HostArray, xp
 from workbench.engine.ops.casting import converted
 from workbench.engine.ops.convolution import conv
 from workbench.engine.registry import Ints, composite, primitive
 from workbench.errors import WorkbenchError
 
 
-def _spread(values: HostArray, x: HostArray, axis: int, block_size: int) -> HostArray:
+def _spread(values: Array, x: Array, axis: int, block_size: int) -> Array:
     """A scale or a zero point, for the whole tensor, for each slice or for each block."""
     if values.size == 1:
         return values.reshape(())
     axis = axis_of(axis, x.ndim)
     if block_size:
-        return values[along(axis, np.arange(x.shape[axis]) // block_size)]
+        return values[along(axis, xp.arange(x.shape[axis]) // block_size)]
     return per_channel(values, x.ndim, axis)
 
 
-def _rounded(values: HostArray, zero: Any, dtype: dtypes.DType) -> HostArray:
+def _rounded(values: Array, zero: Any, dtype: dtypes.DType) -> Array:
     limits = ml_dtypes.iinfo(dtype)
-    shifted = np.rint(values.astype(np.float64)) + np.asarray(zero).astype(np.float64)
-    return np.asarray(np.clip(shifted, limits.min, limits.max)).astype(np.int64).astype(dtype)
+    shifted = xp.rint(values.astype(np.float64)) + xp.asarray(zero).astype(np.float64)
+    whole = xp.where(shifted == shifted, xp.clip(shifted, int(limits.min), int(limits.max)), 0)
+    return converted(whole.astype(np.int64), dtype)
 
 
 @primitive(widens=False)
 def quantize_linear(
-    x: HostArray,
-    scale: HostArray,
-    zero: HostArray | None = None,
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> HostArray:
-    zero = np.zeros((), dtypes.from_onnx(output_dtype or 2)) if zero is None else zero
+) -> Array:
+    dtype = dtypes.from_onnx(output_dtype or 2) if zero is None else zero.dtype
+    zero = xp.zeros((), np.int8) if zero is None else zero
     working = dtypes.from_onnx(precision) if precision else scale.dtype
     if working.itemsize < 2 or not dtypes.is_float(working):
         working = np.dtype(np.float32)
-    scaled = np.asarray(x.astype(working) / _spread(scale, x, axis, block_size).astype(working))
+    scaled = xp.asarray(x.astype(working) / _spread(scale, x, axis, block_size).astype(working))
     zero = _spread(zero, x, axis, block_size)
-    if not dtypes.is_float(zero.dtype):
-        return _rounded(scaled, zero, zero.dtype)
-    shifted = np.where(zero == 0, scaled, scaled + zero.astype(working)).astype(np.float32)
-    return converted(shifted, zero.dtype, saturate)
+    if not dtypes.is_float(dtype):
+        return _rounded(scaled, zero, dtype)
+    shifted = xp.where(zero == 0, scaled, scaled + zero.astype(working)).astype(np.float32)
+    return converted(shifted, dtype, saturate)
 
 
 @composite(widens=False)
 def dequantize_linear(
-    x: HostArray,
+    x: Array,
     scale: Array,
-    zero: HostArray | None = None,
+    zero: Array | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> HostArray:
-    values, scale = x.astype(np.float32), moved(scale, np)
+) -> Array:
+    values = x.astype(np.float32)
     if zero is not None:
         values = values - _spread(zero, x, axis, block_size).astype(np.float32)
     values = values * _spread(scale, x, axis, block_size).astype(
         np.float64 if scale.dtype == np.float64 else np.float32
     )
-    return values.astype(dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype)
+    return converted(values, dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype)
 
 
 @primitive()
-def dynamic_quantize_linear(x: HostArray) -> tuple[HostArray, ...]:
-    low, high, uint8 = x.min(initial=0), x.max(initial=0), np.dtype(np.uint8)
-    scale = np.asarray((high - low) / 255 if high > low else 1, np.float32)
+def dynamic_quantize_linear(x: Array) -> tuple[Array, ...]:
+    with_zero, uint8 = xp.append(x, xp.zeros(1, x.dtype)), np.dtype(np.uint8)
+    low, high = with_zero.min(), with_zero.max()
+    scale = xp.where(high > low, (high - low) / 255, 1).astype(np.float32)
     zero = _rounded(-low / scale, 0, uint8)
     return _rounded(x / scale, zero, uint8), scale, zero
 
 
-def _centred(x: HostArray, zero: HostArray | None, axis: int) -> HostArray:
+def _centred(x: Array, zero: Array | None, axis: int) -> Array:
     """In float64, which holds these sums exactly and, unlike integers, runs on BLAS."""
     return x.astype(np.float64) - (
         0 if zero is None else _lined_up(zero, x, axis).astype(np.float64)
     )
 
 
-def _lined_up(values: HostArray, x: HostArray, axis: int) -> HostArray:
+def _lined_up(values: Array, x: Array, axis: int) -> Array:
     return _spread(values, x, axis, 0) if values.ndim == 1 else values
 
 
 @primitive()
 def mat_mul_integer(
-    a: HostArray, b: HostArray, a_zero: HostArray | None = None, b_zero: HostArray | None = None
-) -> HostArray:
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
+) -> Array:
     return (_centred(a, a_zero, -2) @ _centred(b, b_zero, -1)).astype(np.int64).astype(np.int32)
 
 
 @primitive()
 def conv_integer(
-    x: HostArray,
-    weight: HostArray,
-    x_zero: HostArray | None = None,
-    weight_zero: HostArray | None = None,
+    x: Array,
+    weight: Array,
+    x_zero: Array | None = None,
+    weight_zero: Array | None = None,
     **geometry: Any,
-) -> HostArray:
+) -> Array:
     y = conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **geometry)
     return y.astype(np.int64).astype(np.int32)
 
 
-def _requantized(total: HostArray, gain: HostArray, zero: HostArray) -> HostArray:
+def _requantized(total: Array, gain: Array, zero: Array) -> Array:
     if dtypes.is_float(zero.dtype):
         return converted(total * gain + zero.astype(np.float64), zero.dtype)
     return _rounded(total * gain, zero, zero.dtype)
@@ -120,32 +123,32 @@ def _requantized(total: HostArray, gain: HostArray, zero: HostArray) -> HostArra
 
 @primitive()
 def q_linear_mat_mul(
-    a: HostArray,
-    a_scale: HostArray,
-    a_zero: HostArray,
-    b: HostArray,
-    b_scale: HostArray,
-    b_zero: HostArray,
-    y_scale: HostArray,
-    y_zero: HostArray,
-) -> HostArray:
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+) -> Array:
     gain = _lined_up(a_scale, a, -2) * _lined_up(b_scale, b, -1) / y_scale
     return _requantized(_centred(a, a_zero, -2) @ _centred(b, b_zero, -1), gain, y_zero)
 
 
 @primitive()
 def q_linear_conv(
-    x: HostArray,
-    x_scale: HostArray,
-    x_zero: HostArray,
-    weight: HostArray,
-    weight_scale: HostArray,
-    weight_zero: HostArray,
-    y_scale: HostArray,
-    y_zero: HostArray,
-    bias: HostArray | None = None,
+    x: Array,
+    x_scale: Array,
+    x_zero: Array,
+    weight: Array,
+    weight_scale: Array,
+    weight_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    bias: Array | None = None,
     **geometry: Any,
-) -> HostArray:
+) -> Array:
     total = conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias, **geometry)
     return _requantized(total, x_scale * _lined_up(weight_scale, total, 1) / y_scale, y_zero)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.engine.arrays import axis_of, checked_indices, chosen, per_channel
-from workbench.engine.devices import Array, to_host, xp
+from workbench.engine.devices import Array, module_of, to_host, xp
 from workbench.engine.dtypes import is_float
 from workbench.engine.ops.indexing import element_index, tuple_index
 from workbench.engine.registry import Ints, composite
@@ -17,10 +17,25 @@ Index = tuple[Array, ...]
 
 
 def _combined(ufunc: Any, x: Array, updates: Array, index: Index) -> Array:
-    """On the host: CuPy lacks multiply.at, and its maximum.at drops NaN."""
-    y = np.array(to_host(x))
-    ufunc.at(y, tuple(map(to_host, index)), to_host(updates))
-    return xp.asarray(y)
+    if module_of(x) is np or (ufunc is np.add and is_float(x.dtype)):
+        y = x.copy()
+        getattr(xp, ufunc.__name__).at(y, index, updates)
+        return y
+    return _in_turns(getattr(xp, ufunc.__name__), x, updates, index)
+
+
+def _in_turns(combine: Function, x: Array, updates: Array, index: Index) -> Array:
+    """For CuPy, which lacks multiply.at, drops NaN in maximum.at, and lets any one of several
+    writes to a cell win. Each turn writes to a cell at most once."""
+    places = xp.arange(x.size).reshape(x.shape)[index]
+    values, y = xp.broadcast_to(xp.asarray(updates), places.shape).ravel(), x.flatten()
+    order = xp.argsort(places.ravel(), kind="stable")
+    places, values = places.ravel()[order], values[order]
+    turns = xp.arange(places.size) - xp.searchsorted(places, places)
+    for turn in range(int(turns.max()) + 1 if places.size else 0):
+        now = turns == turn
+        y[places[now]] = combine(y[places[now]], values[now])
+    return y.reshape(x.shape)
 
 
 @differentiable(
@@ -28,6 +43,8 @@ def _combined(ufunc: Any, x: Array, updates: Array, index: Index) -> Array:
     lambda dy, y, x, updates, index: dy[index],
 )
 def _replaced(x: Array, updates: Array, index: Index) -> Array:
+    if module_of(x) is not np:
+        return _in_turns(lambda old, new: new, x, updates, index)
     y = x.copy()
     y[index] = updates
     return y
@@ -46,8 +63,9 @@ def _averaged(x: Array, updates: Array, index: Index) -> Array:
     counts = _count(xp.ones(x.shape), xp.ones(updates.shape), index)
     if is_float(x.dtype):
         return _added(x, updates, index) / counts.astype(x.dtype)
-    exact = _added(to_host(x).astype(object), to_host(updates).astype(object), index)
-    return (exact // counts).astype(x.dtype)
+    exact = to_host(x).astype(object)  # Python's integers, whose sum cannot overflow
+    np.add.at(exact, tuple(map(to_host, index)), to_host(updates).astype(object))
+    return xp.asarray((exact // to_host(counts)).astype(x.dtype))
 
 
 def _factor_gradients(dy: Array, x: Array, updates: Array, index: Index) -> tuple[Array, Array]:

@@ -28,8 +28,8 @@ def top_k(
 
 
 @primitive()
-def non_zero(x: HostArray) -> HostArray:
-    return np.argwhere(x).T.astype(np.int64)
+def non_zero(x: Array) -> Array:
+    return xp.argwhere(x).T.astype(np.int64)
 
 
 @primitive()

@@ -1,0 +1,44 @@
+"""What the benchmarks share."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import workbench as wb
+from workbench.backends.engine import Session, plan
+from workbench.engine.devices import open_device, synchronize
+from workbench.engine.executor import Executor
+from workbench.graph.parameters import thaw
+
+
+def medians(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """In milliseconds. They take turns, and pause so that the last one's threads stop spinning."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(3):
+        for name, work in contenders.items():
+            time.sleep(0.3)
+            work()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                work()
+                times[name].append(1000 * (time.perf_counter() - start))
+    return {name: statistics.median(seen) for name, seen in times.items()}
+
+
+def engine_alone(
+    net: wb.Network, data: Mapping[str, Any], device: str = "cpu"
+) -> Callable[[], Any]:
+    """A forward pass in this process, with nothing recorded."""
+    executor, steps = Executor(open_device(device)), plan(net.graph, net.analysis(), training=False)
+    given = {name: executor.place(thaw(value)) for name, value in net.params.snapshot().items()}
+    given |= {name: executor.place(value, is_data=True) for name, value in data.items()}
+
+    def forward() -> Any:
+        session = Session(executor, steps, given.__getitem__, 0, None)
+        for step in steps:
+            values = session.forward(step)
+        synchronize(executor.device)
+        return values[net.graph.outputs[0].name]
+
+    return forward
