@@ -14,7 +14,9 @@ dependencies:
   - pillow>=10
   - psutil>=6
   - safetensors>=0.6
+  - scikit-learn>=1.5
   - scipy>=1.13
+  - tqdm>=4.66
   - pip
   - pip:
       - --editable .  # also brings gguf and onnx, of which conda-forge may lack a recent enough build

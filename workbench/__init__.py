@@ -7,6 +7,8 @@ from workbench import nn
 from workbench.cli.magics import load_ipython_extension
 from workbench.environment import devices, release_gpu
 from workbench.errors import RunFailed, WorkbenchError
+from workbench.experiments.samples import sample_data
+from workbench.experiments.training import train
 from workbench.formats.files import load, save
 from workbench.graph.network import Network, Sequential
 from workbench.graph.values import Input
@@ -34,8 +36,10 @@ __all__ = [
     "nn",
     "release_gpu",
     "run",
+    "sample_data",
     "save",
     "to_source",
+    "train",
 ]
 
 

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from workbench import memory
 from workbench.diagnose import Finding, diagnose
+from workbench.diagnose.why import Trail, follow
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray, gpu_index
 from workbench.errors import RunFailed, UnknownName, WorkbenchError
@@ -68,14 +70,10 @@ def run(
     on_layer: is told the name of each layer as that starts.
     backward: also finds the gradients of `loss` against `target`, or else of the outputs' sum.
     """
-    gpu_index(device)
     if backend != "engine":
         raise WorkbenchError(f'There is no backend {backend!r}. Use "engine".')
-    precision = None if dtype is None else dtypes.lookup(dtype)
-    if dtype is not None and str(precision) not in _PRECISIONS:
-        raise WorkbenchError(
-            f"Cannot compute in dtype={dtype!r}. Choose from {quoted(_PRECISIONS)}."
-        )
+    settings = settings_of(device, python, env, timeout, seed, dtype)
+    precision = settings.precision
     network = snapshot.network_of(net, inputs, precision)
     frozen = snapshot.with_loss(snapshot.take(network, inputs, precision, check), loss, target)
     is_several = isinstance(until, list | tuple | set | frozenset)
@@ -85,19 +83,38 @@ def run(
     for stop in stops.difference(frozen.nodes, _SYMPTOMS):
         advice = suggestion(stop, [*frozen.nodes, *_SYMPTOMS])
         raise WorkbenchError(f"Cannot run until {stop!r}. {advice}")
-    settings = Settings(
-        device=device,
-        python=python and os.fspath(python),
-        env={str(name): str(value) for name, value in (env or {}).items()},
-        timeout=checked_timeout(timeout),
+    settings = replace(
+        settings,
         training=training,
-        seed=checked_seed(seed),
-        precision=precision,
         until=stops.intersection(frozen.nodes),
         until_symptoms=stops.difference(frozen.nodes),
         backward=backward,
     )
     return Run(recorder.record(frozen, settings, cancel, on_layer=on_layer))
+
+
+def settings_of(
+    device: str,
+    python: str | os.PathLike[str] | None,
+    env: Mapping[str, str] | None,
+    timeout: float | None,
+    seed: int,
+    dtype: Any,
+) -> Settings:
+    gpu_index(device)
+    precision = None if dtype is None else dtypes.lookup(dtype)
+    if dtype is not None and str(precision) not in _PRECISIONS:
+        raise WorkbenchError(
+            f"Cannot compute in dtype={dtype!r}. Choose from {quoted(_PRECISIONS)}."
+        )
+    return Settings(
+        device=device,
+        python=python and os.fspath(python),
+        env={str(name): str(value) for name, value in (env or {}).items()},
+        timeout=checked_timeout(timeout),
+        seed=checked_seed(seed),
+        precision=precision,
+    )
 
 
 class Run:
@@ -198,6 +215,10 @@ class Run:
 
     def summary(self, name: str) -> Summary:
         return self._record.summary(self._resolve(name))
+
+    def why(self, layer: str, index: int | Sequence[int] | None = None) -> Trail:
+        """Follows one zero, NaN or Inf back to where it was made. By default, the layer's first."""
+        return follow(self._record, self._resolve(layer), index)
 
     def plot(self, layer: str | None = None) -> "Figure":
         """An overview of all layers, or one layer in detail."""

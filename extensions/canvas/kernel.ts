@@ -132,3 +132,13 @@ export function useAnswer<T, Question extends Arguments = Arguments>(
   }, [kernel, command, key, answer]);
   return question ? answer : undefined;
 }
+
+/** Counts up at this interval. The page polls, since Jupyter drops messages that come too fast. */
+export function useTicks(milliseconds: number | undefined) {
+  const [ticks, setTicks] = useState(0);
+  useEffect(() => {
+    const timer = milliseconds && setInterval(() => setTicks((count) => count + 1), milliseconds);
+    return () => clearInterval(timer);
+  }, [milliseconds]);
+  return ticks;
+}

@@ -108,6 +108,7 @@ export interface Status {
   breakpoints: string[];
   conditions: string[];
   isRunning: boolean;
+  isTraining: boolean;
   isStale: boolean;
   isSaved: boolean;
   canUndo: boolean;

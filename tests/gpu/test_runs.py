@@ -143,3 +143,15 @@ def test_a_card_is_picked_by_number_and_the_kernel_never_loads_cupy():
 wb.devices(), wb.run(wb.nn.ReLU(), [1.0], device="gpu:{count - 1}").output
 print("cupy" in sys.modules)"""
     assert wb.isolate(script, stream=False).stdout == "False\n"
+
+
+def test_training_takes_the_cpus_steps():
+    def losses(device):
+        layers = nn.Dense(8), nn.BatchNorm(), nn.ReLU(), nn.Dropout(0.2), nn.Dense(2)
+        net = wb.Sequential(wb.Input("x", (None, 2)), *layers)
+        x, y = wb.sample_data("spiral")
+        return wb.train(
+            net, (x[:96], y[:96]), epochs=2, clip=0.5, device=device, dtype="float64"
+        ).losses
+
+    np.testing.assert_allclose(losses("gpu"), losses("cpu"), 1e-6, strict=True)

@@ -126,3 +126,34 @@ bench""",
         bench.run()
         assert lab.evaluate("float(bench.last_run.output.mean())") == f"{mean}.0"
     assert lab.errors == []
+
+
+def test_a_click_on_a_nan_says_where_it_was_made(lab):
+    bench = Bench(lab.notebook(START, around("lambda x: x * np.nan")))
+    bench.run()
+    bench.select("c")
+    bench.root.locator(".wb-grid canvas").click(position={"x": 150, "y": 110})
+    expect(bench.root.locator(".wb-why")).to_contain_text('"f" (Lambda) made it')
+    assert lab.errors == []
+
+
+def test_training_on_the_spiral_moves_the_curves_and_can_be_paused_and_stopped(lab):
+    bench = Bench(lab.notebook(START, "bench = wb.Workbench()\nbench"))
+    bench.template("Point classifier")
+    expect(bench.box("scores")).to_be_visible()
+    bench.tab("Train")
+    bench.fill("epochs", "100000")
+    bench.button("Start training").click()
+    curve = bench.root.get_by_role("img", name="Loss").locator("polyline").first
+    expect(curve).not_to_have_attribute("points", curve.get_attribute("points"))
+    expect(bench.root.get_by_alt_text("Decision boundary")).to_be_visible()
+    said = bench.root.locator(".wb-train output")
+    bench.button("Pause").click()
+    expect(said).to_contain_text("Paused")
+    bench.button("Resume").click()
+    expect(said).to_contain_text("Training")
+    bench.button("Stop training").click()
+    expect(said).to_contain_text("Stopped")
+    bench.ended()
+    assert lab.evaluate("bool(bench.network.params['scores.bias'].any())") == "True"
+    assert lab.errors == []

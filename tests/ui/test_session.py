@@ -15,6 +15,7 @@ from tests.support.processes import wait_until
 from workbench import nn
 from workbench.ui import catalog, scene
 from workbench.ui.document import Draft
+from workbench.ui.feeds import Feed
 from workbench.ui.session import Session
 from workbench.ui.templates import TEMPLATES
 
@@ -161,6 +162,24 @@ def test_the_viewer_slices_any_axes_and_keeps_a_lone_nan_when_zoomed_out():
     np.testing.assert_array_equal(sliced, data[1, 0:2, 1, 2:5].T.ravel())
     pooled = cells([1, 2, 3], [2, 0, 4, 0, 6], [4, 3])
     np.testing.assert_array_equal(pooled, [data[1, 2, 3, 2], np.nan])
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if not name.startswith("Case")])
+def test_a_template_is_still_healthy_after_training(name):
+    source, build = TEMPLATES[name]
+    net, random = build(), np.random.default_rng(0)
+    data = {"Point classifier": "spiral", "Digit classifier": "digits", "LSTM": "sequences"}
+    if name in data:
+        x, y = wb.sample_data(data[name])
+        options = {"epochs": {"spiral": 60, "digits": 3, "sequences": 15}[data[name]], "lr": 0.01}
+    else:
+        one = Feed(source).data_for(net, net.graph.inputs[0])
+        x = np.concatenate([np.roll(one, 3 * shift, -1) for shift in range(16)])
+        y = {"Autoencoder": x, "Transformer": x}.get(name, random.integers(4, size=len(x)))
+        options = {"loss": "mse" if name == "Autoencoder" else "cross_entropy", "batch_size": 16}
+    training = wb.train(net, (x, y), **options)
+    assert training.losses[-1] < training.losses[0]
+    assert training.findings == wb.run(net, x[:16]).findings == []
 
 
 def test_gradients_and_pre_activations_are_offered():

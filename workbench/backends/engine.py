@@ -70,6 +70,7 @@ class Session:
         self._watched = dict.fromkeys(watched or ())
         self._values: dict[str, Any] = {}
         self._last_reader = {name: step.layer for step in steps for name in step.reads}
+        self.updates: dict[str, Any] = {}  # the running statistics that training mode has moved
         self._history: list[tuple[Step, int]] = []
 
     def _value(self, name: str) -> Any:
@@ -89,6 +90,12 @@ class Session:
             self._history.append((step, len(self._tape.steps)))
         self._executor.reseed(stream(self._seed, step.layer))
         self._executor.run(step.nodes, scope)
+        for node in step.nodes:
+            if node.op_type == "BatchNormalization" and len(node.outputs) == 3:
+                moved = (untraced(scope.get(name)) for name in node.outputs[1:])
+                self.updates |= {
+                    k: v for k, v in zip(node.inputs[3:], moved, strict=True) if v is not None
+                }
         for name in step.outputs:
             self._values[name] = self._separate(scope[name])
         if not self._tape:
@@ -104,7 +111,9 @@ class Session:
             return derive(value.value, (value, lambda dy: dy))
         return self._tape.watch(value) if self._tape else value
 
-    def backward(self, objectives: Sequence[str], enter: Callable[[str], None]) -> Iterator[Any]:
+    def backward(
+        self, objectives: Sequence[str], enter: Callable[[str], None], of_layers: bool = True
+    ) -> Iterator[Any]:
         """(name, gradient) for the sum of `objectives`. `enter` is told each layer beforehand."""
         assert self._tape is not None
         for value in map(self._value, objectives):
@@ -112,7 +121,7 @@ class Session:
                 value.accumulate(module_of(value.value).ones(value.shape, value.dtype))
         for step, position in reversed(self._history):
             enter(step.layer)
-            yield from self._gradients(step.outputs)
+            yield from self._gradients(step.outputs if of_layers else ())
             self._tape.rewind(position)
         yield from self._gradients(list(self._watched))
 

@@ -1,24 +1,58 @@
 """Findings: one rule in each file, and the trace from a symptom back to its cause."""
 
-from workbench.diagnose import empty, exploding, inf, nan, zero
+from collections.abc import Iterable
+from dataclasses import replace
+
+from workbench.diagnose import constant, empty, gradients, inf, nan, scale, units, zero
 from workbench.diagnose.findings import SEVERITIES, Finding
 from workbench.diagnose.trace import Trace
 from workbench.worker.records import Record
 
 __all__ = ["Finding", "diagnose"]
 
-_RULES = (nan.find, inf.find, zero.find, empty.find, exploding.find)
+# These see for themselves where a symptom starts.
+_PLAIN = (gradients.not_finite, nan.find, inf.find, zero.find, empty.find, constant.unused_inputs)
+# What these see may well follow from something earlier. At one layer, the first rule wins.
+_SUBTLE = (units.find, constant.find, scale.find)
 
 
 def diagnose(record: Record) -> list[Finding]:
     """Worst first, and then in the order the layers ran. One cause gives one finding."""
     trace = Trace(record)
-    position = {node.name: index for index, node in enumerate(record.finished)}
-    found = sorted(
-        (finding for rule in _RULES for finding in rule(trace)),
-        key=lambda f: (SEVERITIES.index(f.severity), position.get(f.layer, len(position))),
-    )
+    found = [finding for rule in _PLAIN for finding in rule(trace)]
+    found = _with_those_unexplained(trace, found, (f for rule in _SUBTLE for f in rule(trace)))
+    if all(finding.severity == "info" for finding in found):
+        found += gradients.too_weak_or_strong(trace)
+    last = len(trace.position)
+    found.sort(key=lambda f: (SEVERITIES.index(f.severity), trace.position.get(f.layer, last)))
     by_cause: dict[str, Finding] = {}
     for finding in found:
         by_cause.setdefault(finding.cause, finding)
     return list(by_cause.values())
+
+
+def _with_those_unexplained(
+    trace: Trace, found: list[Finding], subtle: Iterable[Finding]
+) -> list[Finding]:
+    """A finding that explains a worse one becomes as bad as that."""
+    found = list(found)
+    explainers: dict[str, int] = {}  # for each layer, a place in `found`
+
+    def claim(place: int) -> None:
+        finding = found[place]
+        if finding.severity != "info" and not finding.kind.endswith("gradient"):
+            later = (node.name for node in trace.starved_by(finding.layer))
+            for layer in (finding.layer, *finding.affected, *later):
+                explainers.setdefault(layer, place)
+
+    candidates = sorted(subtle, key=lambda f: trace.position.get(f.layer, -1))
+    for place in range(len(found) if candidates else 0):
+        claim(place)
+    for finding in candidates:
+        if finding.layer not in explainers:
+            found.append(finding)
+            claim(len(found) - 1)
+        elif finding.severity == "error":
+            place = explainers[finding.layer]
+            found[place] = replace(found[place], severity="error")
+    return found

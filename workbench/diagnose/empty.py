@@ -18,7 +18,7 @@ def find(trace: Trace) -> Iterator[Finding]:
             reason = f"because {trace.title(spread.source)} is empty: its shape is {given}."
             if spread.source in trace.snapshot.inputs or trace.reaches_end(spread):
                 yield spread.finding("empty", "info", None, f"{symptom}, {reason}")
-        elif trace.reaches_end(spread) or not trace.signal.isdisjoint(spread.values):
+        elif trace.reaches_end(spread) or spread.values[0] in trace.signal:
             given = trace.summary(node.sources[0]).shape
             reason = (
                 f"though {trace.title(node.sources[0])} has shape {given}: it selects nothing. "

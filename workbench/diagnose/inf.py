@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import ml_dtypes
 
+from workbench.diagnose import scale, weights
 from workbench.diagnose.findings import Finding, share, span
 from workbench.diagnose.trace import Spread, Trace
 from workbench.engine import dtypes
 
+_SUSPECT_GROWTH = 20
 _TAKE_MASKS = ("softmax", "logsoftmax", "attention", "multiheadattention")
 _WRITE_MASKS = ("constant", "constantofshape", "sequencemask", "log")
 
@@ -74,6 +76,11 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         )
     dtype = trace.summary(spread.values[0]).dtype
     limit = f", whose largest is {ml_dtypes.finfo(dtype).max:.3g}" if dtypes.is_float(dtype) else ""
+    found = scale.blame(
+        trace, node.activation if weights.matrix(trace, node) else node.sources[0], grows=True
+    )
+    if found and found.cause in trace.snapshot.parameters and found.factor > _SUSPECT_GROWTH:
+        return found.cause, f"since the result overflows {dtype}{limit}, because {found.words}"
     return None, (
         f"most likely because the result overflows {dtype}{limit}: what enters it is "
         f"{span(entering)}. Scale that down, or compute in a wider type."

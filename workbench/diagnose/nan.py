@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from workbench.diagnose import inf
 from workbench.diagnose.findings import Finding, share, span
 from workbench.diagnose.trace import Spread, Trace
@@ -46,13 +48,19 @@ def _explained(trace: Trace, spread: Spread, masks: list[Spread]) -> tuple[str |
     for mask in masks:
         if not {mask.source, *mask.values}.isdisjoint(node.sources):
             cause = _mask_behind(trace, mask)
-            return cause, _closed_row(cause)
+            return cause, _closed_row(trace, node, cause)
     return _made_here(trace, node)
 
 
-def _closed_row(mask: str) -> str:
+def _closed_row(trace: Trace, node: LayerNode, mask: str) -> str:
+    values = trace.values(node.activation)
+    row = (
+        ""
+        if values is None
+        else f" (the first is {np.argwhere(np.isnan(values))[0, :-1].tolist()})"
+    )
     return (
-        f'because "{mask}" masks a whole row with -inf, and the softmax of such a row is 0/0. '
+        f'because "{mask}" masks a whole row{row}, and the softmax of nothing but -inf is 0/0. '
         "Leave one position open in every row, or mask with a large finite number."
     )
 
@@ -65,11 +73,28 @@ def _mask_behind(trace: Trace, mask: Spread) -> str:
     value = node.inputs[-1 if node.layer.label == "SequenceMask" else 0] if node.inputs else ""
     if value in trace.signal and mask.source:
         return mask.source
-    while producer := trace.snapshot.producers.get(value):
-        if not producer.sources:
-            break
-        value = producer.sources[0]
-    return value if value in trace.snapshot.inputs else node.name
+    return trace.input_behind(value) or node.name
+
+
+def _constant_column(trace: Trace, node: LayerNode) -> tuple[str, str] | None:
+    """Standardising gives NaN in just those columns of the data that never change."""
+    name = trace.input_behind(node.activation)
+    data, result = name and trace.values(name), trace.values(node.activation)
+    if (
+        not isinstance(data, np.ndarray)
+        or result is None
+        or data.ndim != 2
+        or data.shape != result.shape
+    ):
+        return None
+    fixed = (data == data[0]).all(axis=0)
+    if not fixed.any() or fixed.all() or (np.isnan(result) != fixed).any():
+        return None
+    column = int(fixed.argmax())
+    return str(name), (
+        f'because column {column} of input "{name}" is constant (all {data[0, column]:.3g}), so '
+        "dividing by its deviation is 0/0. Drop that column, or add a small number to the divisor."
+    )
 
 
 def _made_here(trace: Trace, node: LayerNode) -> tuple[str | None, str]:
@@ -79,13 +104,15 @@ def _made_here(trace: Trace, node: LayerNode) -> tuple[str | None, str]:
             f"because {node.layer.label} needs {_DOMAINS[operation]}, and "
             f"{trace.title(node.sources[0])} gives values {span(entering)}. Clip or shift them."
         )
+    if found := _constant_column(trace, node):
+        return found
     if operation in ("div", "mod") and trace.summary(node.inputs[1]).zero_fraction:
         return None, (
             f"because it divides 0 by 0: {trace.title(node.inputs[1])} holds zeros. "
             "Add a small number to the divisor."
         )
     if operation == "multiheadattention" and any(node.inputs[3:]):
-        return trace.name(node.inputs[3]), _closed_row(trace.name(node.inputs[3]))
+        return trace.name(node.inputs[3]), _closed_row(trace, node, trace.name(node.inputs[3]))
     if operation.startswith("batchnorm"):
         variance = trace.reads(node)[-1]
         if trace.summary(variance).min < 0:

@@ -4,14 +4,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from workbench.diagnose.findings import Finding, Severity
 from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.graph.parameters import thaw
 from workbench.graph.specs import SMALL
 from workbench.graph.structure import LayerNode
 from workbench.wording import counted
+from workbench.worker import recorder
+from workbench.worker.budget import Role
 from workbench.worker.records import Record
 from workbench.worker.summary import Summary
+
+_MOST_FETCHED, _MOST_COUNTED = 1_000_000, 32
 
 
 @dataclass(eq=False)
@@ -40,6 +49,65 @@ class Trace:
         self.record = record
         self.snapshot = record.snapshot
         self.summary = record.summary
+        self.position = {node.name: index for index, node in enumerate(record.finished)}
+        self.trials = 0  # the experiments made so far
+        self._starved: dict[str, list[LayerNode]] = {}
+
+    def values(
+        self, name: str, role: Role = "value", most: float = _MOST_FETCHED
+    ) -> HostArray | None:
+        """Real numbers, unless they are not at hand and more than `most` would have to be
+        fetched."""
+        key, frozen = (role, name), self.snapshot
+        array: Any = self.record.tensors.kept.get(key)
+        if role == "value" and key not in self.record.summaries:
+            array = frozen.inputs[name] if name in frozen.inputs else thaw(frozen.parameters[name])
+        elif (
+            array is None
+            and key in self.record.summaries
+            and self.record.summaries[key].size <= most
+        ):
+            array = recorder.replay(self.record, key).get(key)
+        is_real = isinstance(array, np.ndarray) and array.dtype.kind not in "Oc" and array.size
+        return array if is_real else None
+
+    @cached_property
+    def batch_size(self) -> int:
+        shapes = (self.summary(name).shape for name in self.snapshot.inputs)
+        return next((shape[0] for shape in shapes if len(shape) > 1), 1)
+
+    @cached_property
+    def sample_count(self) -> int:
+        """How many different samples the batch holds, counting no further than rules care to."""
+        name = next(
+            (name for name in self.snapshot.inputs if len(self.summary(name).shape) > 1), ""
+        )
+        data = self.values(name) if name and self.batch_size > 1 else None
+        return 1 if data is None else len({row.tobytes() for row in data[:_MOST_COUNTED]})
+
+    def starved_by(self, layer: str) -> list[LayerNode]:
+        """The later layers that get their data only through this layer, or this input."""
+        if layer not in self._starved:
+            node = self.snapshot.nodes.get(layer)
+            lost, found = set(node.outputs if node else [layer]), []
+            for later in self.record.finished[self.position.get(layer, -1) + 1 :]:
+                data = [name for name in later.sources if name in self.signal or name in lost]
+                is_loss = later.name == self.snapshot.loss
+                if data and lost.issuperset(data[:1] if is_loss else data):
+                    lost.update(later.outputs)
+                    found.append(later)
+            self._starved[layer] = found
+        return self._starved[layer]
+
+    def cuts_off(self, node: LayerNode) -> bool:
+        """Whether some output gets all its data through this layer."""
+        return any(not self.ends.isdisjoint(x.outputs) for x in (node, *self.starved_by(node.name)))
+
+    def finding(
+        self, kind: str, severity: Severity, node: LayerNode, cause: str, message: str
+    ) -> Finding:
+        affected = [later.name for later in self.starved_by(node.name)]
+        return Finding(kind, severity, node.name, cause, affected, message)
 
     def reads(self, node: LayerNode) -> list[str]:
         return [*node.sources, *self.snapshot.analysis.owned.get(node.name, ())]
@@ -67,15 +135,16 @@ class Trace:
         return found
 
     def reaches_end(self, spread: Spread) -> bool:
-        return not self._ends.isdisjoint(spread.values)
+        return not self.ends.isdisjoint(spread.values)
 
     def severity(self, spread: Spread) -> Severity:
         return "error" if self.reaches_end(spread) else "warning"
 
     @cached_property
-    def _ends(self) -> set[str]:
+    def ends(self) -> set[str]:
         """The outputs and the loss, or the last values of a run that did not get that far."""
-        ends = {spec.name for spec in self.snapshot.graph.outputs} | {self.snapshot.loss or ""}
+        ends = {spec.name for spec in self.snapshot.graph.outputs}
+        ends.update(filter(None, [self.snapshot.loss]))
         if self.record.status != "ok" and self.record.finished:
             ends.update(self.record.finished[-1].outputs)
         return ends
@@ -129,3 +198,10 @@ class Trace:
         """What `operation` was applied to."""
         before = self.record.summaries.get(("pre_activation", node.name))
         return before or (self.summary(node.sources[0]) if node.sources else None)
+
+    def input_behind(self, value: str) -> str | None:
+        """The input that a value comes from, by way of each layer's first source that is no
+        constant."""
+        while producer := self.snapshot.producers.get(value):
+            value = next((x for x in producer.sources if x not in self.snapshot.parameters), "")
+        return value if value in self.snapshot.inputs else None

@@ -2,17 +2,29 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from workbench.diagnose import scale, trials, weights
 from workbench.diagnose.findings import Finding, Severity, share, span
 from workbench.diagnose.trace import Spread, Trace
 from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
 from workbench.graph.structure import LayerNode
 from workbench.wording import quoted
 from workbench.worker.summary import Summary
 
-_OFFSETS = ("bias", "beta", "running_mean")  # the parameters that are zero in a healthy network
-_PRODUCTS = ("mul", "matmul", "gemm", "einsum", "conv", "convtranspose")
 _RECTIFIERS = ("relu", "thresholdedrelu", "clip", "hardsigmoid", "hardswish")
-_SELECTING = ("gather", "gatherelements", "gathernd", "slice", "split")  # may pick just padding
+# These may pick just padding, round a small value, or take only a shape or a type from their input.
+_INNOCENT = (
+    "gather",
+    "gatherelements",
+    "gathernd",
+    "slice",
+    "split",
+    "floor",
+    "castlike",
+    "constantofshape",
+)
 _UNDERFLOWING = ("exp", "sigmoid", "softplus", "softrelu", "gelu", "silu", "swish", "mish")
 
 
@@ -25,12 +37,16 @@ def find(trace: Trace) -> Iterator[Finding]:
     no_data = all(_is_zero(trace.summary(name)) for name in data)
     for spread in trace.spreads(_is_zero, lambda node: _carriers(trace, node)):
         severity: Severity = "warning"
-        if trace.reaches_end(spread) and _is_quantity(trace, spread):
+        _skip_masks(trace, spread)
+        is_fatal = trace.reaches_end(spread) or (
+            spread.values[0] in trace.signal and trace.cuts_off(spread.first)
+        )
+        if is_fatal and _is_quantity(trace, spread):
             severity = "error"
         elif (
             trace.signal.isdisjoint(spread.values)
             or spread.first.activation not in spread.values
-            or (not spread.source and trace.operation(spread.first) in _SELECTING)
+            or (not spread.source and trace.operation(spread.first) in _INNOCENT)
         ):
             continue
         elif spread.source in data and not no_data:  # such as a recurrent network's first state
@@ -44,12 +60,23 @@ def find(trace: Trace) -> Iterator[Finding]:
         yield Finding("zero", "warning", name, name, [], message)
 
 
+def _skip_masks(trace: Trace, spread: Spread) -> None:
+    """A mask may be zero. The symptom starts where it meets the data."""
+    with_data = [node for node in spread.nodes if node.activation in trace.signal]
+    if with_data and trace.signal.isdisjoint(spread.first.sources):
+        spread.nodes = spread.nodes[spread.nodes.index(with_data[0]) :]
+        made = {name for node in spread.nodes for name in node.outputs}
+        if not spread.source and spread.values[0] not in made:
+            spread.source = spread.values[0]
+        spread.values = [name for name in spread.values if name in made]
+
+
 def _is_quantity(trace: Trace, spread: Spread) -> bool:
     """Class 0, False and a perfect loss are answers, not faults."""
     if spread.first.name == trace.snapshot.loss:
         return False
     is_float = (dtypes.is_float(trace.summary(name).dtype) for name in spread.values)
-    return any(is_float) or trace.operation(spread.first) == "cast"
+    return any(is_float) or trace.operation(spread.first) in ("cast", "div")
 
 
 def _carriers(trace: Trace, node: LayerNode) -> list[str]:
@@ -58,7 +85,7 @@ def _carriers(trace: Trace, node: LayerNode) -> list[str]:
     if before and not _is_zero(before):
         return []
     operation, operands = node.layer.label.lower(), list(node.inputs[:1])
-    if operation in _PRODUCTS or operation.endswith("normalization"):
+    if operation in (*weights.PRODUCTS, "sequencemask") or operation.endswith("normalization"):
         operands = list(node.inputs[:2])
     elif operation in ("add", "sum", "concat"):  # zero only if all are; blame one with data in it
         operands = sorted(node.inputs, key=lambda name: name not in trace.signal)
@@ -66,7 +93,10 @@ def _carriers(trace: Trace, node: LayerNode) -> list[str]:
     elif operation in ("embedding", "shape", "size") or operation.endswith("loss"):
         operands = []
     owned = trace.snapshot.analysis.owned.get(node.name, ())
-    return [*filter(None, operands), *(name for name in owned if not name.endswith(_OFFSETS))]
+    return [
+        *filter(None, operands),
+        *(name for name in owned if not name.endswith(weights.OFFSETS)),
+    ]
 
 
 def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
@@ -80,8 +110,15 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         others = f" and {quoted(also)} {'is' if len(also) == 1 else 'are'} zero" if also else ""
         remedy = "Initialise it with other values, such as nn.init.Xavier()."
         if spread.source in trace.snapshot.inputs:
-            remedy = "Check that your data reaches that input, or try random input."
-        return None, f"because {trace.title(spread.source)} is all zero{others}. {remedy}"
+            remedy = "Check that your data reaches that input."
+        if spread.source in trace.snapshot.producers:
+            cause = trace.name(trace.input_behind(spread.source) or spread.source)
+            return (
+                cause,
+                f'because the mask "{trace.name(spread.source)}" is all zero. Check "{cause}".',
+            )
+        shown = _tried(trace, spread.source, trials.noise(trace.summary(spread.source)), node)
+        return None, f"because {trace.title(spread.source)} is all zero{others}.{shown} {remedy}"
 
     operation, entering = trace.operation(node), trace.entering(node)
     if entering is None:
@@ -92,6 +129,11 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         return None, "because it dropped every one. Lower its rate."
     if operation == "cast":
         return None, f"because the cast rounds values {span(entering)} to 0. Scale them up first."
+    if operation == "where":
+        mask = trace.name(trace.input_behind(node.inputs[0]) or node.inputs[0])
+        return mask, f'because "{mask}" picks zero everywhere. Check whether that mask is inverted.'
+    if operation == "div" and not dtypes.is_float(entering.dtype):
+        return None, f"because integers {span(entering)} divide to 0. Cast them to float first."
     if operation in _UNDERFLOWING:
         return None, f"because {operation} underflows on values {span(entering)}. Scale them down."
     if "norm" in operation or operation == "logsoftmax":
@@ -99,23 +141,45 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
             "because it normalises a single value, or equal ones "
             f"(its input has shape {entering.shape}). Check its axis and the batch size."
         )
+    if scale.typical(entering) < _nearly_nothing(trace.summary(node.activation).dtype):
+        found = scale.blame(trace, node.sources[0], grows=False)
+        reason = found.words if found else "they are so small. Scale them up."
+        return (
+            found.cause if found else None,
+            f"since values {span(entering)} underflow here, because {reason}",
+        )
     return None, f"though what enters it is not ({span(entering)}). Check what this layer computes."
+
+
+def _nearly_nothing(dtype: dtypes.DType) -> float:
+    return float(np.finfo(dtype).tiny) ** 0.5 if dtype.kind == "f" else 0.0
+
+
+def _tried(trace: Trace, name: str, values: HostArray, node: LayerNode) -> str:
+    again = trials.with_replaced(trace, name, values, node)
+    if again is None:
+        return ""
+    change = (
+        "zeros"
+        if not values.any()
+        else "random values"
+        if dtypes.is_float(values.dtype)
+        else "ones"
+    )
+    return f' With {change} there, "{node.name}" is {"still" if _is_zero(again) else "not"} zero.'
 
 
 def _rectified(trace: Trace, node: LayerNode, entering: Summary) -> tuple[str | None, str]:
     reason = f"because no value that enters its ReLU is positive ({span(entering)})"
-    own = ("pre_activation", node.name) in trace.record.summaries
-    maker = node if own else trace.snapshot.producers.get(node.sources[0])
-    for name in _offsets(trace, maker) if maker else ():
+    if node.activation in trace.ends and entering.shape[-1:] == (1,):
+        return None, f"{reason}. A regression's last layer needs no ReLU: remove it."
+    maker = weights.maker(trace, node)
+    for name in weights.offsets(trace, maker) if maker else ():
         bias = trace.summary(name)
         if bias.max < 0 and entering.max - bias.mean >= 0:  # without it, some would pass
-            return name, f'{reason}: "{name}" ({span(bias)}) pushes them below zero. Raise it.'
+            shown = _tried(trace, name, np.zeros(bias.shape, bias.dtype), node)
+            return (
+                name,
+                f'{reason}: "{name}" ({span(bias)}) pushes them below zero.{shown} Raise it.',
+            )
     return None, f"{reason}. Centre the input, use LeakyReLU, or drop the ReLU from a last layer."
-
-
-def _offsets(trace: Trace, node: LayerNode) -> list[str]:
-    """The parameters that a layer adds to its result."""
-    owned = trace.snapshot.analysis.owned.get(node.name, ())
-    added = node.inputs if node.layer.label == "Add" else node.inputs[2:3]
-    constants = [name for name in added if name in trace.snapshot.parameters]
-    return [*(name for name in owned if name.endswith(("bias", "beta"))), *constants]

@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from workbench.engine.devices import HostArray
 from workbench.errors import WorkbenchError
 from workbench.graph.layer import Layer
 from workbench.graph.network import Network
-from workbench.graph.parameters import Draw, thaw
+from workbench.graph.parameters import Draw, Frozen, thaw
 from workbench.graph.specs import Spec
 from workbench.graph.structure import Graph, LayerNode, output_names
 
-Arrays = Mapping[str, HostArray]
+Arrays = Mapping[str, Frozen]
 
 
 def names_in(graph: Graph) -> set[str]:

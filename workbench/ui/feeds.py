@@ -38,9 +38,9 @@ class Feed:
         if kind == "file":
             data = _from_file(name, self.content, spec)
         if kind == "variable":
-            if name not in _namespace():
+            if name not in namespace():
                 raise WorkbenchError(f'The notebook has no variable "{name}". Run its cell first.')
-            data = _namespace()[name]
+            data = namespace()[name]
             data = data.detach().cpu() if hasattr(data, "detach") else data
         if spec.containers:
             return data
@@ -63,7 +63,7 @@ def _from_file(name: str, content: bytes, spec: Spec) -> Any:
     return arrays[spec.name] if spec.name in arrays else arrays.popitem()[1]
 
 
-def _namespace() -> dict[str, Any]:
+def namespace() -> dict[str, Any]:
     shell = sys.modules["IPython"].get_ipython()
     return shell.user_ns if shell else vars(sys.modules["__main__"])
 
@@ -74,7 +74,7 @@ def choices() -> list[dict[str, str]]:
 
     arrays = {
         name: tuple(value.shape)
-        for name, value in list(_namespace().items())
+        for name, value in list(namespace().items())
         if not name.startswith("_")
         and hasattr(type(value), "__array__")
         and getattr(value, "shape", None)

@@ -14,6 +14,7 @@ from workbench.graph.structure import unique
 from workbench.runs import Run
 from workbench.sources import to_source
 from workbench.ui import feeds, forms, scene, wiring
+from workbench.ui.coach import Coach, data_choices
 from workbench.ui.debugger import Attempt, Mode, Options
 from workbench.ui.document import Draft, History
 from workbench.ui.feeds import Feed
@@ -47,6 +48,8 @@ class Session:
         self.selection: str | None = None
         self.running: Attempt | None = None
         self.finished: Attempt | None = None  # the last one that gave a run
+        self.coach: Coach | None = None  # of the last training
+        self.is_training = False
         self.remark = ""
         self.openings = 0  # counts whole new networks, for which the view starts afresh
         self._publish, self._upload = publish, bytearray()
@@ -70,6 +73,7 @@ class Session:
         draft = self.draft
         return asdict(self.options) | {
             "isRunning": self.running is not None,
+            "isTraining": self.is_training,
             "isStale": bool(self.finished and self.finished.draft is not draft),
             "isSaved": draft.network is self._saved,
             "canUndo": bool(self.history.past),
@@ -97,7 +101,8 @@ class Session:
             if is_new:
                 self.do_stop()
                 self.openings += 1
-                self.running = self.finished = None
+                self.running = self.finished = self.coach = None
+                self.is_training = False
             self._changed()
 
     def _changed(self) -> None:
@@ -186,7 +191,8 @@ class Session:
         self._changed()
 
     def do_run(self, mode: Mode = "run", was_asked_for: bool = True) -> None:
-        self.do_stop()
+        if self.running:
+            self.running.cancel.set()
         last = self.last_run
         paused = last if last and last.status == "stopped" else None
         self.running, self.remark = Attempt(self.draft, was_asked_for), ""
@@ -207,6 +213,41 @@ class Session:
     def do_stop(self) -> None:
         if self.running:
             self.running.cancel.set()
+        if self.coach and self.is_training:
+            self.coach.training.stop()
+
+    def do_train(self, **options: str) -> None:
+        self.do_stop()
+        self.coach, self.is_training = (
+            Coach(self.draft.network, self.options.device, **options),
+            True,
+        )
+        self.coach.when_over(self._trained)
+        self._publish()
+
+    def _trained(self, coach: Coach) -> None:
+        with self.lock:
+            if coach is not self.coach:
+                return
+            self.is_training, training = False, coach.training
+            weights = coach.network.params.snapshot()
+            self.change(self.draft.with_graph(self.draft.graph, weights))
+            if not training.failure and training.run:
+                self.finished = Attempt(self.draft, False, run=training.run)
+                self._publish()
+
+    def do_pause_training(self, pause: bool) -> None:
+        if self.coach:
+            (self.coach.training.pause if pause else self.coach.training.resume)()
+
+    def do_training(self) -> dict[str, Any] | None:
+        return self.coach.report() if self.coach else None
+
+    def do_training_data(self) -> list[str]:
+        return data_choices()
+
+    def do_why(self, box: str, index: list[int]) -> str:
+        return repr(self.last_run.why(self.draft.part(box).name, index)) if self.last_run else ""
 
     def do_release_gpu(self) -> None:
         self.do_stop()

@@ -46,6 +46,19 @@ TEMPLATES: dict[str, Template] = {
         nn.TransformerEncoderBlock(4, name="block"),
         nn.Dense(100, flatten=False, name="scores"),
     )),
+    "Point classifier": ("random", lambda: Sequential(
+        Input("point", (None, 2)),
+        nn.Dense(32, "relu", name="hidden1"),
+        nn.Dense(32, "relu", name="hidden2"),
+        nn.Dense(2, name="scores"),
+    )),
+    "Digit classifier": ("sample:digit", lambda: Sequential(
+        Input("image", (None, 1, 8, 8)),
+        nn.Conv2D(16, 3, padding=1, activation="relu", name="conv1"),
+        nn.Conv2D(32, 3, padding=1, activation="relu", name="conv2"),
+        nn.MaxPool2D(name="pool"),
+        nn.Dense(10, name="scores"),
+    )),
     "Case 1: zeros into a transposed convolution": ("zeros", lambda: Sequential(
         Input("x", (None, 3, 7)),
         nn.Conv1DTranspose(3, 3, activation="relu", name="up"),

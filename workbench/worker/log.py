@@ -24,6 +24,7 @@ class Log:
         steps: Sequence[Step],
         stderr: Capture,
         on_layer: Callable[[str], None] | None,
+        on_other: Callable[[wire.Reply], None] = lambda _: None,
     ) -> None:
         self.accepted = False
         self.announced: Ending | None = None
@@ -33,6 +34,7 @@ class Log:
         self.summaries: dict[Key, Summary] = {}
         self.tensors: dict[Key, Any] = {}
         self._snapshot, self._stderr, self._on_layer = snapshot, stderr, on_layer
+        self._on_other = on_other
         self._refusals = {step.refusal for step in steps}
         self._layer: str | None = None
         self._backward = False
@@ -64,6 +66,8 @@ class Log:
                     _announced(reply),
                     reply.get("cuda_fault", False),
                 )
+            case _:
+                self._on_other(reply)
         return self.announced is not None
 
     def _count_stderr(self) -> None:

@@ -17,6 +17,6 @@ def main(requests: Any, replies: Any) -> None:
     spec.loader.exec_module(package)
     from workbench.worker.serving import Server
 
-    server = Server(replies)
+    server = Server(replies, lambda: pickle.load(requests))
     while requests.peek(1):
         server.serve(pickle.load(requests))

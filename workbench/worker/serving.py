@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Callable, Sequence
 from functools import partial
 from io import BufferedIOBase
 from typing import Any
@@ -18,24 +19,28 @@ from workbench.worker import system, wire
 from workbench.worker.budget import Key
 from workbench.worker.job import Fetch, Job
 from workbench.worker.publishing import DevicePublisher, Publisher, send_kept
+from workbench.worker.trainer import Course, Trainer
 from workbench.worker.user_modules import PACKAGE, UserModules
 
 
 class Server:
-    def __init__(self, replies: BufferedIOBase) -> None:
-        self._replies = replies
+    def __init__(self, replies: BufferedIOBase, receive: Callable[[], Any]) -> None:
+        self._replies, self._receive = replies, receive
         self._outputs = [os.dup(1), os.dup(2)]  # a Lambda may close or redirect the originals
         self._parameters: dict[int, Any] = {}
         self._kept: dict[int, dict[Key, Any]] = {}  # the last run's tensors, by its serial
         self._modules = UserModules()
         self._limit: int | None = None
 
-    def serve(self, request: Job | Fetch) -> None:
+    def serve(self, request: Job | Fetch | Course) -> None:
         self._send("accepted")
         ending: dict[str, Any] = {"status": "ok"}
         try:
             if isinstance(request, Fetch):
                 send_kept(self._send, self._kept.get(request.serial, {}), request.only)
+            elif isinstance(request, Course):
+                self._follow_kernel(request.job)
+                self._train(request)
             else:
                 self._follow_kernel(request)
                 ending["status"] = self._run(request)
@@ -75,7 +80,7 @@ class Server:
         try:
             for step in job.steps:
                 self._send("started", layer=step.layer)
-                self._check_size(job, step)
+                self._check_size(job, step.reads)
                 publisher.layer(step, partial(self._forward, session, executor, step))
                 if step.layer in settings.until or settings.until_symptoms & publisher.symptoms:
                     return "stopped"
@@ -86,6 +91,18 @@ class Server:
         finally:
             publisher.flush()
         return "ok"
+
+    def _train(self, course: Course) -> None:
+        job = course.job
+        executor = Executor(
+            open_device(job.settings.device),
+            precision=job.settings.precision,
+            functions=job.functions,
+        )
+        self._check_size(job, list(job.tokens))
+        trainer = Trainer(course, executor, partial(self._given, job, executor), self._send)
+        self._send("ready")
+        trainer.serve(iter(self._receive, None))
 
     def _forward(self, session: Session, executor: Executor, step: Step) -> dict[Key, Any]:
         executor.fell_back = False
@@ -108,9 +125,9 @@ class Server:
         self._parameters[job.tokens[name]] = held
         return held
 
-    def _check_size(self, job: Job, step: Step) -> None:
+    def _check_size(self, job: Job, names: Sequence[str]) -> None:
         """Refuses at once parameters that would fill the memory only after seconds of drawing."""
-        held = (self._parameters[job.tokens[name]] for name in step.reads if name in job.tokens)
+        held = (self._parameters[job.tokens[name]] for name in names if name in job.tokens)
         draws = [draw for draw in held if isinstance(draw, Draw)]
         if (size := sum(draw.nbytes for draw in draws)) > job.memory_limit:
             largest = max(draws, key=lambda draw: draw.nbytes)

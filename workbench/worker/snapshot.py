@@ -20,6 +20,8 @@ from workbench.graph.values import Input
 from workbench.nn import losses
 from workbench.wording import suggestion
 
+_UNITS_LAST = ("Dense", "MatMul", "Gemm", "Embedding", "RNN", "GRU", "LSTM", "MultiHead")
+
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
@@ -37,6 +39,15 @@ class Snapshot:
     @cached_property
     def producers(self) -> dict[str, LayerNode]:
         return {name: node for node in self.graph.nodes for name in node.outputs if name}
+
+    def unit_axis(self, node: LayerNode) -> int:
+        """The axis along which a layer's units lie: channels after a convolution, else the last."""
+        maker: LayerNode | None = node
+        while maker and not maker.layer.label.startswith(_UNITS_LAST):
+            if maker.layer.label.startswith(("Conv", "BatchNorm")):
+                return -1 if getattr(maker.layer, "layout", "").endswith("C") else 1
+            maker = next((self.producers[x] for x in maker.sources if x in self.producers), None)
+        return -1
 
 
 def network_of(subject: Network | Layer, data: Any, precision: dtypes.DType | None) -> Network:

@@ -16,7 +16,12 @@ export function Toolbar() {
         <Button icon="run" className="wb-primary" title="Run (R)" onClick={order("run")}>
           Run
         </Button>
-        <Button icon="stop" title="Stop" disabled={!status.isRunning} onClick={order("stop")} />
+        <Button
+          icon="stop"
+          title="Stop"
+          disabled={!status.isRunning && !status.isTraining}
+          onClick={order("stop")}
+        />
         <Button icon="step" title="Run one more layer (S)" onClick={order("run", { mode: "step" })}>
           Step
         </Button>

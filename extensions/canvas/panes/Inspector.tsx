@@ -4,8 +4,9 @@ import type { Failure } from "../state";
 import { Viewer } from "../viewer/Viewer";
 import { LayerPane } from "./LayerPane";
 import { NetworkPane } from "./NetworkPane";
+import { TrainPane } from "./TrainPane";
 
-const TABS = { layer: "Layer", values: "Values", network: "Network" };
+const TABS = { layer: "Layer", values: "Values", train: "Train", network: "Network" };
 
 export function Inspector() {
   const form = useTrait("form");
@@ -41,6 +42,9 @@ export function Inspector() {
       </div>
       <div className="wb-pane wb-pane-layer">
         {form ? <LayerPane key={form.id} form={form} /> : none}
+      </div>
+      <div className="wb-pane wb-pane-train">
+        <TrainPane />
       </div>
       <div className="wb-pane wb-pane-network">
         <NetworkPane />

@@ -1,6 +1,5 @@
-import { useEffect, useState } from "react";
 import { Button } from "../controls/Button";
-import { useAnswer, useKernel, useTrait } from "../kernel";
+import { useAnswer, useKernel, useTicks, useTrait } from "../kernel";
 import type { Finding } from "../state";
 
 interface Props {
@@ -75,14 +74,9 @@ interface Position {
   total: number;
 }
 
-/** The page asks, since a kernel that reported every layer would pass Jupyter's message limit. */
 function Progress() {
   const { device } = useTrait("status");
-  const [ticks, setTicks] = useState(0);
-  useEffect(() => {
-    const timer = setInterval(() => setTicks((count) => count + 1), 250);
-    return () => clearInterval(timer);
-  }, []);
+  const ticks = useTicks(250);
   const at = useAnswer<Position | null>("progress", ticks ? {} : null, ticks)?.value;
   return (
     <>

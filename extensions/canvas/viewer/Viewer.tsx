@@ -97,6 +97,9 @@ function Numbers({ subject, about, isLog }: { subject: Subject; about: About; is
     revision,
   );
   const chosen = useAnswer<string, { index: number[] }>("look", ask("value", picked), revision);
+  const isActivation = subject.tensor === "activation";
+  const cell = isActivation ? ask("value", picked) : null;
+  const why = useAnswer<string>("why", cell && { box: subject.box, index: cell.index }, revision);
   const channels = axes[0] ?? axes[2] ?? axes[1];
   const zeros = useAnswer<number[], { question: string; axis: number }>(
     "look",
@@ -120,7 +123,7 @@ function Numbers({ subject, about, isLog }: { subject: Subject; about: About; is
         key={axes.join()}
         {...{ subject, revision, shape, axes, index, scale, picked }}
         onPoint={setPointed}
-        onPick={(cell) => isEditable && setPicked(cell)}
+        onPick={setPicked}
       />
       <div className="wb-readout">
         {underPointer?.value ? (
@@ -152,6 +155,12 @@ function Numbers({ subject, about, isLog }: { subject: Subject; about: About; is
           )}
         </div>
       )}
+      {isActivation &&
+        (why ? (
+          <pre className="wb-why">{why.value ?? why.error}</pre>
+        ) : (
+          <span className="wb-hint">Click a zero or a NaN to see where it was made.</span>
+        ))}
       <ValueBars histogram={histogram} isLog={isLog} />
       {zeros?.value && (
         <ZeroBars

@@ -1,0 +1,277 @@
+"""Broken networks. Each fault is planted at several depths of each architecture, built and
+imported, and must come back as the first finding."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.support.peers import normal
+from workbench import nn
+
+DEPTH = 6
+ARCHITECTURES = {
+    "mlp": ((32, 12), lambda name: nn.Dense(24, name=name)),
+    "cnn": ((16, 3, 8, 8), lambda name: nn.Conv2D(8, 3, padding=1, name=name)),
+    "sequence": ((16, 5, 12), lambda name: nn.Dense(16, flatten=False, name=name)),
+}
+
+
+def stack(architecture, depth, after=(), activation=nn.ReLU, count=DEPTH, init=None):
+    """Layers w0, a0, w1, a1 … with `after` following the weights at this depth."""
+    shape, weighted = ARCHITECTURES[architecture]
+    layers = []
+    for at in range(count):
+        layers += [weighted(f"w{at}"), *(after if at == depth else ()), activation(name=f"a{at}")]
+    head = nn.Dense(3, name="head")
+    return wb.Sequential(wb.Input("x", shape), *layers, head, init=init or nn.init.He()), normal(
+        *shape
+    )
+
+
+def assert_first(run, kind, layer, cause):
+    assert run.findings, "no findings"
+    first = run.findings[0]
+    assert (first.kind, first.layer, first.cause) == (kind, layer or first.layer, cause), first
+    assert first.severity != "info"
+    return first
+
+
+def set_all(value):
+    return lambda array: array.fill(value)
+
+
+def scale_by(factor):
+    return lambda array: np.multiply(array, factor, out=array)
+
+
+def first_is(value):
+    return lambda array: array.put(0, value)
+
+
+def kill_half(bias):
+    bias[::2] = -50
+
+
+# The parameter, what is done to it, the activation, and the kind and the layer to expect.
+SPOILED = {
+    "zero weights": ("weight", set_all(0), nn.ReLU, "zero", "w"),
+    "killing bias": ("bias", set_all(-100), nn.ReLU, "zero", "a"),
+    "half killed": ("bias", kill_half, nn.ReLU, "dead_units", "a"),
+    "NaN weight": ("weight", first_is(np.nan), nn.ReLU, "nan", "w"),
+    "Inf bias": ("bias", first_is(np.inf), nn.ReLU, "inf", "w"),
+    "constant weights": ("weight", set_all(0.05), nn.Tanh, "constant", "w"),
+    "huge weights": ("weight", scale_by(1e6), nn.ReLU, "exploding", "w"),
+    "tiny weights": ("weight", scale_by(1e-7), nn.ReLU, "vanishing", "w"),
+    "saturating weights": ("weight", scale_by(60), nn.Tanh, "saturated", "a"),
+    "saturating bias": ("bias", set_all(30), nn.Sigmoid, "saturated", "a"),
+}
+INSERTED = {
+    "dropout of 1": ([nn.Dropout(1, name="bad")], "zero"),
+    "truncation": (
+        [nn.Tanh(), nn.Softsign(), nn.Op("Cast", to=6, name="bad"), nn.Op("Cast", to=1)],
+        "zero",
+    ),
+    "root of a negative": ([nn.Op("Sqrt", name="bad")], "nan"),
+    "logarithm of a negative": ([nn.Op("Log", name="bad")], "nan"),
+    "logarithm of zero": ([nn.ReLU(), nn.Op("Log", name="bad")], "inf"),
+    "overflow": ([nn.Op("Exp"), nn.Op("Exp", name="first"), nn.Op("Exp", name="bad")], "inf"),
+    "no positive value": ([nn.Op("Abs"), nn.Op("Neg"), nn.ReLU(name="bad")], "zero"),
+}
+everywhere = pytest.mark.parametrize(
+    ("architecture", "depth"),
+    [
+        (name, int(depth))
+        for seed, name in enumerate(ARCHITECTURES)
+        for depth in np.random.default_rng(seed).permutation(DEPTH)[:2]
+    ],
+)
+
+
+@everywhere
+@pytest.mark.parametrize("fault", SPOILED)
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_spoiled_parameter_is_the_one_finding(architecture, depth, fault, is_imported, tmp_path):
+    parameter, spoil, activation, kind, layer = SPOILED[fault]
+    net, x = stack(architecture, depth, activation=activation)
+    spoil(net.params[cause := f"w{depth}.{parameter}"])
+    if is_imported:
+        wb.save(net, tmp_path / "a.onnx")
+        net = wb.load(tmp_path / "a.onnx")
+    run = wb.run(net, x)
+    first = assert_first(run, kind, None if is_imported else f"{layer}{depth}", cause)
+    assert run.findings == [first]
+
+
+@everywhere
+@pytest.mark.parametrize("fault", INSERTED)
+def test_a_layer_that_does_harm_is_named(architecture, depth, fault):
+    layers, kind = INSERTED[fault]
+    run = wb.run(*stack(architecture, depth, layers), training=True)
+    culprit = "first" if "first" in run and np.isinf(run["first"]).any() else "bad"
+    assert_first(run, kind, culprit, culprit)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [("gamma", 0, "zero"), ("running_var", -1, "nan"), ("beta", -50, "zero")],
+)
+def test_a_spoiled_batch_norm_is_named(architecture, depth, name, value, kind):
+    net, x = stack(architecture, depth, [nn.BatchNorm(name="norm")])
+    net.params[f"norm.{name}"][...] = value
+    assert_first(wb.run(net, x), kind, f"a{depth}" if name == "beta" else "norm", f"norm.{name}")
+
+
+@everywhere
+def test_zero_weights_are_noticed_behind_biases_even_in_one_sample(architecture, depth):
+    net, x = stack(architecture, depth)
+    for name in net.params:
+        net.params[name] += 0.1 * name.endswith("bias")
+    net.params[f"w{depth}.weight"][...] = 0
+    for data in (x, np.repeat(x[:1], len(x), 0)):
+        assert (
+            assert_first(wb.run(net, data), "constant", f"w{depth}", f"w{depth}.weight").severity
+            == "error"
+        )
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("layers", "kind"),
+    [
+        ([nn.ReLU(), nn.Op("Sqrt", name="bad")], "nan_gradient"),
+        ([nn.Op("Round", name="bad")], "zero_gradient"),
+    ],
+)
+def test_a_fault_of_the_backward_pass_alone_is_named(architecture, depth, layers, kind):
+    net, x = stack(architecture, depth, layers)
+    run = wb.run(net, x, backward=True)
+    expected = kind.replace(
+        "nan", "nan" if any(np.isnan(g).any() for g in run.gradients.values()) else "inf"
+    )
+    assert_first(run, expected, "bad", "bad")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+class TestFaultsOfTheWhole:
+    def test_zero_input(self, architecture):
+        net, x = stack(architecture, 0)
+        finding = assert_first(wb.run(net, 0 * x), "zero", "w0", "x")
+        assert 'With random values there, "w0" is not zero' in finding.message
+
+    def test_nan_in_the_input(self, architecture):
+        net, x = stack(architecture, 0)
+        x.put(5, np.nan)
+        assert_first(wb.run(net, x), "nan", "w0", "x")
+
+    @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+    def test_pixels_from_0_to_255(self, architecture, activation):
+        net, x = stack(architecture, 0, activation=activation)
+        run = wb.run(net, np.random.default_rng(0).integers(256, size=x.shape))
+        assert "divide by 255" in assert_first(run, "exploding", "w0", "x").message
+        assert len(run.findings) == 1
+
+    @pytest.mark.parametrize(
+        ("sigma", "count", "kind"),
+        [(0.01, 8, "vanishing"), (2, 8, "exploding"), (2, 70, "inf"), (0.001, 30, "zero")],
+    )
+    def test_a_wrong_initial_scale(self, architecture, sigma, count, kind):
+        run = wb.run(*stack(architecture, 0, count=count, init=nn.init.Normal(sigma)))
+        assert_first(run, kind, None, "w0.weight")
+        assert len(run.findings) == 1
+
+    def test_many_sigmoids(self, architecture):
+        run = wb.run(
+            *stack(architecture, 0, activation=nn.Sigmoid, count=14, init=nn.init.Xavier()),
+            backward=True,
+        )
+        assert run.findings[0].kind.startswith("vanishing")
+
+    @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.GELU, nn.Sigmoid])
+    @pytest.mark.parametrize("init", [nn.init.He(), nn.init.Xavier()])
+    def test_nothing_wrong(self, architecture, activation, init):
+        net, x = stack(architecture, 0, activation=activation, init=init)
+        assert wb.run(net, x, backward=True).findings == []
+        assert wb.run(net, np.ones_like(x)).findings == []
+
+
+X = wb.Input("x", (None, 6))
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_softmax_over_one_value(batch):
+    net = wb.Sequential(X, nn.Dense(1), nn.Softmax(name="softmax"))
+    run = wb.run(net, normal(batch, 6), backward=True)
+    assert "Sigmoid" in assert_first(run, "constant", "softmax", "softmax").message
+    assert len(run.findings) == 1
+
+
+@pytest.mark.parametrize(("beta", "kind"), [("zeros", "zero"), ("ones", "constant")])
+def test_normalising_one_value(beta, kind):
+    net = wb.Sequential(
+        X, nn.Dense(1), nn.LayerNorm(beta_initializer=beta, name="norm"), nn.Dense(3)
+    )
+    assert_first(wb.run(net, normal(8, 6)), kind, "norm", "norm")
+
+
+def test_a_regression_that_ends_in_a_relu():
+    net = wb.Sequential(X, nn.Dense(1, bias_initializer=nn.init.Constant(-9)), nn.ReLU(name="relu"))
+    run = wb.run(net, normal(8, 6))
+    assert f"to {run['dense_1'].max():.3g}" in assert_first(run, "zero", "relu", "relu").message
+
+
+def test_a_sample_that_is_all_padding():
+    x, keep = wb.Input("x", (3, 4, 8)), wb.Input("keep", (3, 4), "bool")
+    net, mask = (
+        wb.Network(nn.MultiHeadAttention(2, name="attend")(x, mask=keep)),
+        np.tri(3, 4, dtype=bool),
+    )
+    assert wb.run(net, {"x": normal(3, 4, 8), "keep": mask}).findings == []
+    mask[1] = False
+    run = wb.run(net, {"x": normal(3, 4, 8), "keep": mask})
+    assert "[1, 0]" in assert_first(run, "nan", "attend", "keep").message
+
+
+def test_standardising_a_constant_column():
+    centred = nn.Op("Sub")(X, nn.Op("ReduceMean")(X, [0]))
+    deviation = nn.Op("Sqrt")(nn.Op("ReduceMean")(nn.Op("Mul")(centred, centred), [0]))
+    net, x = wb.Network(nn.Dense(2)(nn.Op("Div", name="scaled")(centred, deviation))), normal(8, 6)
+    x[:, 4] = 2
+    assert "column 4" in assert_first(wb.run(net, x), "nan", "scaled", "x").message
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("is_inverted", [False, True])
+def test_a_mask_that_hides_everything(dtype, is_inverted):
+    mask = wb.Input("mask", (None, 6), dtype)
+    keep = nn.Op("Cast", to=1)(mask) if dtype == "int64" else mask
+    keep = nn.Op("Sub")(1.0, keep) if is_inverted else keep
+    net = wb.Network(nn.Dense(2)(nn.Op("Mul", name="masked")(nn.Dense(6)(X), keep)))
+    run = wb.run(net, {"x": normal(8, 6), "mask": np.full((8, 6), int(is_inverted))})
+    if dtype == "float32" and is_inverted:  # nothing says that these floats are a mask
+        assert_first(run, "zero", "sub_1", "sub_1")
+    else:
+        assert_first(run, "zero", "masked", "mask")
+
+
+def test_the_branch_that_where_does_not_take():
+    root = nn.Op("Sqrt", name="root")(h := nn.Dense(6)(X))
+    net = wb.Network(nn.Op("Where", name="pick")(nn.Op("Greater")(h, 0.0), root, h))
+    run = wb.run(net, normal(8, 6), backward=True)
+    assert '"pick" does not take' in assert_first(run, "nan_gradient", "root", "root").message
+    assert len(run.findings) == 1
+
+
+def test_overflow_in_float16():
+    net = wb.Sequential(wb.Input("x", (None, 6), "float16"), nn.Op("Exp", name="exp"), nn.Softmax())
+    assert "float16" in assert_first(wb.run(net, 8 * normal(8, 6)), "inf", "exp", "exp").message
+
+
+def test_an_input_that_nothing_reads():
+    net = wb.Network(nn.Dense(2)(X), inputs=[X, wb.Input("spare", (1,))])
+    assert_first(wb.run(net, {"x": normal(8, 6), "spare": [1.0]}), "unused_input", "spare", "spare")
+
+
+def test_a_clip_that_leaves_nothing():
+    net = wb.Network(nn.Dense(2)(nn.Op("Clip", name="clip")(nn.Dense(6)(X), 50.0, 60.0)))
+    assert_first(wb.run(net, normal(8, 6)), "constant", "clip", "clip")

@@ -1,0 +1,40 @@
+"""Cheap experiments that test a suspicion by running the network again with one thing changed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from workbench.diagnose.trace import Trace
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.graph.structure import LayerNode
+from workbench.nn import Lambda
+from workbench.worker import recorder
+from workbench.worker.summary import Summary
+
+_MOST_TRIALS, _MOST_SECONDS = 3, 1.0
+
+
+def noise(like: Summary) -> HostArray:
+    """Ones where it is not a float, which suits masks, lengths and indices."""
+    if not dtypes.is_float(like.dtype):
+        return np.ones(like.shape, like.dtype)
+    return np.asarray(np.random.default_rng(0).standard_normal(like.shape)).astype(like.dtype)
+
+
+def with_replaced(trace: Trace, name: str, values: HostArray, node: LayerNode) -> Summary | None:
+    """What a layer gives when an input or a parameter has other values. None if that was not
+    tried: it would be slow, or would call the user's own code again."""
+    record = trace.record
+    before = record.finished[: trace.position[node.name] + 1]
+    seconds = sum(trace.summary(x.activation).seconds for x in before if x.activation)
+    if trace.trials >= _MOST_TRIALS or seconds > _MOST_SECONDS:
+        return None
+    if any(isinstance(x.layer, Lambda) for x in before):
+        return None
+    trace.trials += 1
+    changed = replace(trace.snapshot, inputs={**trace.snapshot.inputs, name: values})
+    stop = {"until": frozenset([node.name]), "until_symptoms": frozenset()}
+    settings = replace(record.settings, backward=False, timeout=10 * _MOST_SECONDS, **stop)  # type: ignore[arg-type]
+    key = ("value", node.activation)
+    return recorder.record(changed, settings, only=key).summaries.get(key)  # type: ignore[arg-type]
