@@ -52,6 +52,7 @@ def test_minilm_matches_onnx_runtime_and_has_no_findings(padding):
     mask[1, 16 - padding :] = 0
     data = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * tokens}
     assert assert_matches_onnx_runtime(models.minilm_file(), data).findings == []
+    assert wb.run(wb.load(models.minilm_file()), data, backward=True).findings == []
 
 
 class Transformer(torch.nn.Module):

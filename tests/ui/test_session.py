@@ -171,7 +171,7 @@ def test_a_template_is_still_healthy_after_training(name):
     data = {"Point classifier": "spiral", "Digit classifier": "digits", "LSTM": "sequences"}
     if name in data:
         x, y = wb.sample_data(data[name])
-        options = {"epochs": {"spiral": 60, "digits": 3, "sequences": 15}[data[name]], "lr": 0.01}
+        options = {"epochs": {"spiral": 60, "digits": 3, "sequences": 6}[data[name]], "lr": 0.01}
     else:
         one = Feed(source).data_for(net, net.graph.inputs[0])
         x = np.concatenate([np.roll(one, 3 * shift, -1) for shift in range(16)])

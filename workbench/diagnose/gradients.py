@@ -31,7 +31,8 @@ def _gradient(trace: Trace, name: str) -> Summary | None:
 
 
 def _is_bad(trace: Trace, name: str) -> bool:
-    gradient = _gradient(trace, name)
+    """That of a constant, such as the 2 in a square, is of no use to anyone."""
+    gradient = _gradient(trace, name) if name in trace.signal or trace.is_weight(name) else None
     return bool(gradient and (gradient.nan_count or gradient.inf_count))
 
 
@@ -66,7 +67,11 @@ def not_finite(trace: Trace) -> Iterator[Finding]:
             bool(trace.summary(node.activation).symptom),
         ),
     )
-    gradients = [x for (role, _), x in trace.record.summaries.items() if role == "gradient"]
+    gradients = [
+        x
+        for (role, name), x in trace.record.summaries.items()
+        if role == "gradient" and _is_bad(trace, name)
+    ]
     kind, word = ("nan", "NaN") if any(x.nan_count for x in gradients) else ("inf", "infinite")
     earlier = [x.name for x in nodes if any(_is_bad(trace, name) for name in x.outputs)]
     message = (

@@ -169,14 +169,14 @@ class Trace:
             if varying.isdisjoint(node.sources) or node.layer.label in ("Shape", "Size"):
                 continue
             varying.update(node.outputs)
-            if any(name in signal or self._is_weight(name) for name in self.reads(node)):
+            if any(name in signal or self.is_weight(name) for name in self.reads(node)):
                 signal.update(name for name in node.outputs if name and self._is_float(name))
         return signal
 
     def _is_float(self, name: str) -> bool:
         return dtypes.is_float(self.summary(name).dtype)
 
-    def _is_weight(self, name: str) -> bool:
+    def is_weight(self, name: str) -> bool:
         held = self.snapshot.parameters.get(name)
         if held is None or not dtypes.is_float(held.dtype):
             return False

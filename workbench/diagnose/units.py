@@ -13,6 +13,7 @@ from workbench.graph.structure import LayerNode
 _MOST_DEAD, _FEWEST_SAMPLES = 0.75, 16
 _MOST_KILLED, _FEWEST_SAMPLES_IF_KILLED = 0.25, 2  # where a bias is plainly the reason
 _MOST_SATURATED, _EDGE = 0.7, 0.99
+_SURE = 300  # a score far past what training makes of an easy task
 
 
 def find(trace: Trace) -> Iterator[Finding]:
@@ -74,7 +75,7 @@ def _saturated(trace: Trace, node: LayerNode) -> Iterator[Finding]:
     maker, entering = weights.maker(trace, node), trace.entering(node)
     source = maker.activation if maker and node.layer.label != "RNN" else node.sources[0]
     found = scale.blame(trace, source, grows=True)
-    if is_output and summary.min != summary.max and not (found and found.factor > 100):
+    if is_output and summary.min != summary.max and scale.typical(entering or summary) < _SURE:
         return
     reason = (
         found.words if found else f"what enters it is {span(entering or summary)}. Scale that down."

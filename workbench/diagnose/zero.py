@@ -45,6 +45,7 @@ def find(trace: Trace) -> Iterator[Finding]:
             severity = "error"
         elif (
             trace.signal.isdisjoint(spread.values)
+            or spread.source in trace.snapshot.producers  # zeros that the model made on purpose
             or spread.first.activation not in spread.values
             or (not spread.source and trace.operation(spread.first) in _INNOCENT)
         ):

@@ -42,9 +42,10 @@ def _spiral(seed: int) -> Pair:
 
 
 def _sequences(seed: int) -> Pair:
-    """Is the first token in the upper half of the vocabulary? The rest is distraction."""
-    tokens = np.random.default_rng(seed).integers(10, size=(1000, 20))
-    return tokens, tokens[:, 0] >= 5
+    """Which comes first, the 0 or the 1? The other tokens are distraction."""
+    random = np.random.default_rng(seed)
+    tokens = random.permuted(np.c_[[[0, 1]] * 1000, random.integers(2, 10, (1000, 18))], axis=1)
+    return tokens, (tokens == 1).argmax(1) < (tokens == 0).argmax(1)
 
 
 SAMPLES: dict[str, Callable[[int], Pair]] = {

@@ -104,24 +104,20 @@ def _check_numbers(kind: type, **given: Any) -> None:
 
 
 def _trainable(frozen: Snapshot) -> list[str]:
-    """Of an imported model's constants, all but its statistics and its lone numbers."""
-    norms = (node for node in frozen.graph.nodes if node.layer.label == "BatchNormalization")
-    statistics = {name for node in norms for name in node.inputs[3:]}
-    constants = {
-        name: frozen.parameters[name] for name in frozen.graph.constants if name not in statistics
+    """Of an imported model's constants, all but its statistics, exponents and lone numbers."""
+    first_fixed = {"BatchNormalization": 3, "Pow": 1}
+    nodes, constants = frozen.graph.nodes, frozen.graph.constants
+    fixed = {
+        x
+        for node in nodes
+        for x in node.inputs[first_fixed.get(node.layer.label, len(node.inputs)) :]
     }
-    return [
-        *(
-            name
-            for name, (parameter, _) in frozen.analysis.parameters.items()
-            if parameter.trainable
-        ),
-        *(
-            name
-            for name, x in constants.items()
-            if dtypes.is_float(x.dtype) and x.shape and ".input" not in name
-        ),
+    fixed |= {x for node in nodes for x in node.inputs if x.startswith(f"{node.name}.input")}
+    held = {name: frozen.parameters[name] for name in constants if name not in fixed}
+    own = [
+        name for name, (parameter, _) in frozen.analysis.parameters.items() if parameter.trainable
     ]
+    return own + [name for name, x in held.items() if dtypes.is_float(x.dtype) and x.shape]
 
 
 def _rectifiers(frozen: Snapshot) -> dict[str, int]:
