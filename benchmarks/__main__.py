@@ -1,5 +1,5 @@
 import importlib
 import sys
 
-for name in sys.argv[1:] or ["resnet", "canvas"]:
+for name in sys.argv[1:] or ["resnet", "shrinking", "canvas"]:
     importlib.import_module(f"benchmarks.{name}").main()

@@ -1,8 +1,9 @@
 import contextlib
+import importlib.metadata
 
 import pytest
 
-from tests.support import models
+from tests.support import environments, models
 
 with contextlib.suppress(ImportError):  # tests/gpu runs with pytest alone
     import hypothesis
@@ -33,3 +34,14 @@ def resnet_file(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--need-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+@pytest.fixture(scope="session")
+def mxnet_python(request):
+    return environments.python_with(request.config, "mxnet==1.9.1", "numpy==1.23.5")
+
+
+@pytest.fixture(scope="session")
+def onnxruntime_python(request):
+    version = importlib.metadata.version("onnxruntime")
+    return environments.python_with(request.config, f"onnxruntime=={version}")

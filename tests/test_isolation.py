@@ -64,3 +64,30 @@ def test_a_syntax_error_has_its_line():
 def test_a_missing_script_or_interpreter_is_named(call):
     with pytest.raises(wb.WorkbenchError, match="absent"):
         call()
+
+
+def test_an_asynchronous_crash_is_traced_to_its_true_line(mxnet_python):
+    source = """from mxnet import nd
+def last():
+    y = nd.SequenceLast(nd.ones((100, 128, 1024)), nd.ones(128) * 1e7, use_sequence_length=True)
+    z = y + 1
+    return z.asnumpy()
+last()"""
+    result = wb.isolate(source, mxnet_python, stream=False)
+    assert (result.status, result.failure.line) == ("crashed", 3)
+
+
+def test_a_deadlock_is_told_from_an_endless_loop():
+    locked = "import threading\nlock = threading.Lock()\nlock.acquire()\nlock.acquire()"
+    assert "processor idle" in wb.isolate(locked, timeout=0.3).failure.message
+    assert "still running" in wb.isolate("while True: pass", timeout=0.3).failure.message
+
+
+def test_repeating_gives_the_rate_of_a_flaky_failure(tmp_path):
+    source = (
+        "import os\nwith open(file, 'a') as f: "
+        "f.write('x')\nos.path.getsize(file) % 3 or os.abort()"
+    )
+    result = wb.isolate(source, repeat=6, variables={"file": str(tmp_path / "count")})
+    assert (result.status, result.failure_rate) == ("crashed", 2 / 6)
+    assert "2 of 6 times" in repr(result)

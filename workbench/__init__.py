@@ -7,7 +7,10 @@ from workbench import nn
 from workbench.cli.magics import load_ipython_extension
 from workbench.environment import devices, release_gpu
 from workbench.errors import RunFailed, WorkbenchError
+from workbench.experiments.comparison import compare
 from workbench.experiments.samples import sample_data
+from workbench.experiments.shrink import shrink
+from workbench.experiments.sweeping import sweep
 from workbench.experiments.training import train
 from workbench.formats.files import load, save
 from workbench.graph.network import Network, Sequential
@@ -29,6 +32,7 @@ __all__ = [
     "Sequential",
     "Workbench",
     "WorkbenchError",
+    "compare",
     "devices",
     "from_torch",
     "isolate",
@@ -38,6 +42,8 @@ __all__ = [
     "run",
     "sample_data",
     "save",
+    "shrink",
+    "sweep",
     "to_source",
     "train",
 ]

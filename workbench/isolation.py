@@ -3,23 +3,32 @@
 import codecs
 import contextlib
 import os
+import re
 import sys
 import tokenize
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TextIO
 
 from workbench.errors import WorkbenchError
 from workbench.views import scripts as view
 from workbench.worker.process import Echo
 from workbench.worker.scripts import Script, ScriptRecord, record_script
-from workbench.worker.supervision import checked_timeout
+from workbench.worker.supervision import checked_timeout, kind_of
 
+_BLOCKING, _NO_QUEUE = {"CUDA_LAUNCH_BLOCKING": "1"}, {"MXNET_ENGINE_TYPE": "NaiveEngine"}
 _NOTEBOOK_BYTES = 300_000  # of each stream: a flood would freeze the browser
 
 
 class Isolation(ScriptRecord):
-    """How isolated code ended: `status`, `failure`, `stdout`, `stderr` and `left_behind`."""
+    """How isolated code ended: `status`, `failure`, `stdout`, `stderr` and `left_behind`.
+
+    After several `repeats`, these are of the first that failed, and `failure_rate` is their share.
+    """
+
+    script: Script
 
     def __repr__(self) -> str:
         return view.as_text(self)
@@ -37,11 +46,13 @@ def isolate(
     env: Mapping[str, str] | None = None,
     variables: Mapping[str, Any] | None = None,
     stream: bool = True,
+    repeat: int = 1,
 ) -> Isolation:
     """Runs Python source, or a script, in a fresh process, and reports how it ended.
 
     `python` is another interpreter (3.8 or later; it does not need this package). `variables` are
     copied into the code's globals. Output appears as it is written, unless `stream` is False.
+    `repeat` runs it that many times, for the rate of a flaky failure.
     """
     source, file = read_script(source_or_path)
     script = Script(
@@ -54,12 +65,60 @@ def isolate(
         env=env or {},
         timeout=timeout,
     )
-    return run_script(script, *((sys.stdout, sys.stderr) if stream else (None, None)))
+    stdout, stderr = (sys.stdout, sys.stderr) if stream else (None, None)
+    return run_script(script, stdout, stderr, repeat)
 
 
-def run_script(script: Script, stdout: TextIO | None, stderr: TextIO | None) -> Isolation:
+def run_script(
+    script: Script,
+    stdout: TextIO | None,
+    stderr: TextIO | None,
+    repeat: int = 1,
+    replays: bool = True,
+) -> Isolation:
     checked_timeout(script.timeout)
-    return Isolation(**vars(record_script(script, (_echo(stdout), _echo(stderr)))))
+    if type(repeat) is not int or repeat < 1:
+        raise WorkbenchError(f"repeat must be a whole number of at least 1, not {repeat!r}.")
+    records = [record_script(script, (_echo(stdout), _echo(stderr)))]
+    while len(records) < repeat and records[-1].status != "cancelled":
+        records.append(record_script(script, (None, None)))
+    if len(records) > 1 and records[-1].status == "cancelled":
+        records.pop()
+    failed = [record for record in records if record.failure]
+    record = _with_true_line(script, failed[0]) if failed and replays else (failed or records)[0]
+    result = Isolation(
+        **vars(replace(record, repeats=len(records), failure_rate=len(failed) / len(records)))
+    )
+    vars(result)["script"] = script
+    return result
+
+
+def _with_true_line(script: Script, first: ScriptRecord) -> ScriptRecord:
+    """MXNet and CUDA queue their work, so a fault surfaces at some later line."""
+    assert first.failure is not None
+    modules = " ".join(
+        x.__name__ if isinstance(x, ModuleType) else type(x).__module__
+        for x in script.variables.values()
+    )
+    evidence = " ".join([script.source, modules, first.failure.traceback, first.stderr])
+    is_late = first.status == "crashed" or re.search(
+        "MXNetError|CUDA|cudaError", first.failure.message
+    )
+    if not is_late or not re.search("mxnet|cupy|cuda", evidence, re.IGNORECASE):
+        return first
+    replay = replace(
+        script, follows_every_line=True, share_stdin=False, timeout=30 + 20 * first.seconds
+    )
+    # Waiting after each line keeps memory as it was, on which a stray read depends.
+    for env in [_BLOCKING] * (first.status == "crashed") + [_BLOCKING | _NO_QUEUE]:
+        again = record_script(replace(replay, env={**script.env, **env}), (None, None))
+        if kind_of(again.status, again.failure) == kind_of(first.status, first.failure):
+            note = f"It surfaced at line {first.failure.line}, and was run again synchronously."
+            return replace(first, failure=again.failure, notes=[note])
+    return replace(
+        first,
+        notes=["Run again synchronously, it did not fail so. An earlier line may be to blame."],
+    )
 
 
 def read_script(given: str | os.PathLike[str]) -> tuple[str, str | None]:

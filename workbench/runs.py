@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench import memory
+from workbench import environment, memory, reports
 from workbench.diagnose import Finding, diagnose
 from workbench.diagnose.why import Trail, follow
 from workbench.engine import dtypes
@@ -20,7 +20,7 @@ from workbench.graph.network import Network, checked_seed
 from workbench.graph.parameters import thaw
 from workbench.views import text
 from workbench.wording import byte_size, quoted, suggestion
-from workbench.worker import recorder, snapshot
+from workbench.worker import modules, outside, recorder, snapshot
 from workbench.worker.budget import Key
 from workbench.worker.records import Record, Settings
 from workbench.worker.summary import Summary
@@ -29,12 +29,13 @@ from workbench.worker.supervision import Failure, Status, checked_timeout
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+BACKENDS = ("engine", *outside.WRITERS)
 _SYMPTOMS = ("nan", "inf", "zero", "empty")
 _PRECISIONS = ("float16", "float32", "float64")
 
 
 def run(
-    net: Network | Layer,
+    net: Network | Layer | Any,
     inputs: Any = None,
     *,
     device: str = "cpu",
@@ -60,6 +61,8 @@ def run(
 
     inputs: an array, or a dict of arrays by input name.
     device: "cpu", "gpu" or "gpu:1".
+    backend: "engine", or the real "torch", "onnxruntime" or "mxnet". A torch.nn.Module runs in
+        PyTorch, through hooks.
     python, env: the worker's interpreter, and extra environment variables.
     timeout: in seconds. `cancel` is an Event that another thread may set.
     training: turns on Dropout and BatchNorm's batch statistics. `seed` fixes the random draws.
@@ -70,12 +73,22 @@ def run(
     on_layer: is told the name of each layer as that starts.
     backward: also finds the gradients of `loss` against `target`, or else of the outputs' sum.
     """
-    if backend != "engine":
-        raise WorkbenchError(f'There is no backend {backend!r}. Use "engine".')
+    if backend not in BACKENDS:
+        raise WorkbenchError(f"There is no backend {backend!r}. {suggestion(backend, BACKENDS)}")
     settings = settings_of(device, python, env, timeout, seed, dtype)
-    precision = settings.precision
-    network = snapshot.network_of(net, inputs, precision)
-    frozen = snapshot.with_loss(snapshot.take(network, inputs, precision, check), loss, target)
+    if modules.is_module(net):
+        if backend not in ("engine", "torch") or any(
+            x is not None for x in (dtype, until, loss, target)
+        ):
+            raise WorkbenchError(
+                "A torch.nn.Module runs in PyTorch, and takes no dtype, until or loss. For those, "
+                "make it a Network with wb.from_torch."
+            )
+        backend, frozen = "torch", modules.take(net, inputs)
+    else:
+        network = snapshot.network_of(net, inputs, settings.precision)
+        frozen = snapshot.take(network, inputs, settings.precision, check)
+        frozen = snapshot.with_loss(frozen, loss, target)
     is_several = isinstance(until, list | tuple | set | frozenset)
     stops = frozenset(
         map(str, until or ()) if is_several else [] if until is None else [str(until)]
@@ -85,6 +98,7 @@ def run(
         raise WorkbenchError(f"Cannot run until {stop!r}. {advice}")
     settings = replace(
         settings,
+        backend=backend,
         training=training,
         until=stops.intersection(frozen.nodes),
         until_symptoms=stops.difference(frozen.nodes),
@@ -122,6 +136,7 @@ class Run:
 
     def __init__(self, record: Record) -> None:
         self._record = record
+        self._notes = reports.Notes()
 
     @property
     def status(self) -> Status:
@@ -134,6 +149,10 @@ class Run:
     @property
     def device(self) -> str:
         return self._record.settings.device
+
+    @property
+    def backend(self) -> str:
+        return self._record.settings.backend
 
     @property
     def seconds(self) -> float:
@@ -228,6 +247,16 @@ class Run:
             return figures.detail(layer, self[layer], self.summary(layer))
         return figures.overview(recorder.restored(self._record), self._findings)
 
+    def report(self, folder: str | os.PathLike[str]) -> reports.Report:
+        """Writes `repro.py` and `report.md`, and runs the script once to see if it reproduces."""
+        notes = replace(
+            self._notes, wrong=self._notes.wrong or "\n".join(map(str, self._findings[:3]))
+        )
+        gpu = (
+            "" if self.device == "cpu" else repr(environment.devices(self._record.settings.python))
+        )
+        return reports.write(self._record, notes, folder, gpu)
+
     def __repr__(self) -> str:
         return text.as_text(self._record, self._findings)
 
@@ -282,6 +311,13 @@ class Run:
 def record_of(run: Run) -> Record:
     """For the package's own views."""
     return run._record
+
+
+def annotated(run: Run, notes: reports.Notes) -> Run:
+    """The same run, with more to say in its report."""
+    twin = Run(run._record)
+    twin._notes = notes
+    return twin
 
 
 class _NotComputed(RunFailed, UnknownName):

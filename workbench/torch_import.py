@@ -10,6 +10,7 @@ from workbench.formats.files import warn_of_missing_operators
 from workbench.formats.onnx_import import network_of
 from workbench.graph.network import Network
 from workbench.worker.exporting import export_to_onnx
+from workbench.worker.modules import is_module
 from workbench.worker.supervision import checked_timeout
 
 
@@ -20,7 +21,7 @@ def from_torch(module: Any, example: Any, *, timeout: float | None = None) -> Ne
     module is traced in a separate process, so the original is untouched and a crash is an error.
     """
     subject = type(module).__name__
-    if not any(kind.__module__ == "torch.nn.modules.module" for kind in type(module).__mro__):
+    if not is_module(module):
         raise WorkbenchError(f"from_torch needs a torch.nn.Module, not a {subject}.")
     try:
         payload = pickling.dumps((module, example))

@@ -102,6 +102,10 @@ export interface Results {
 
 export interface Status {
   device: string;
+  backend: string;
+  python: string;
+  unchecked: boolean;
+  errand: "busy" | "done" | null;
   training: boolean;
   gradients: boolean;
   automatic: boolean;

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.support import crashes
 from workbench import nn
 from workbench.cli.main import main
 
@@ -66,3 +67,18 @@ def test_isolate_reports_a_crash_in_another_interpreter(tmp_path):
     )
     assert (result.returncode, result.stdout) == (1, f"{tmp_path / 'bare'} --flag\n")
     assert "Line 3 of the script crashed with SIGABRT" in result.stderr
+
+
+def test_compare_shrink_and_env_from_a_terminal(tmp_path, capsys):
+    wb.save(crashes.empty_bias()[0], file := str(tmp_path / "a.onnx"))
+    assert main(["compare", file, "--backend", "torch"]) == 0
+    assert main(["compare", file, "--backend", "onnxruntime"]) == 1
+    capsys.readouterr()
+    assert (
+        main(["shrink", file, "--backend", "onnxruntime", "--report", str(tmp_path), "--json"]) == 1
+    )
+    said = json.loads(capsys.readouterr().out)
+    assert (said["layers"], said["reproduced"]) == (["norm"], True)
+    assert main(["env", "--json"]) == 0
+    said = json.loads(capsys.readouterr().out)
+    assert bool(said["gpus"]) != bool(said["reason"])

@@ -2,6 +2,8 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
+import workbench as wb
+from tests.support import crashes
 from tests.support.bench import Bench, middle
 
 START = "import os, time, numpy as np, workbench as wb\nfrom workbench import nn"
@@ -156,4 +158,21 @@ def test_training_on_the_spiral_moves_the_curves_and_can_be_paused_and_stopped(l
     expect(said).to_contain_text("Stopped")
     bench.ended()
     assert lab.evaluate("bool(bench.network.params['scores.bias'].any())") == "True"
+    assert lab.errors == []
+
+
+def test_a_real_frameworks_crash_is_compared_shrunk_and_reported(lab):
+    wb.save(crashes.empty_bias()[0], lab.folder / "buried.onnx")
+    bench = Bench(lab.notebook(START, "wb.Workbench('buried.onnx')"))
+    bench.field("Backend").select_option("onnxruntime")
+    bench.run("Crashed")
+    expect(bench.box("norm")).to_contain_text("SIGSEGV")
+    bench.button("Compare").click()
+    expect(bench.report).to_contain_text("Only ONNX Runtime fails")
+    bench.button("Shrink").click()
+    expect(bench.report).to_contain_text("passes with it omitted")
+    assert bench.boxes.count() <= 4
+    bench.button("Report").click()
+    expect(bench.report).to_contain_text("The script reproduces it")
+    assert "empty name" in (lab.folder / "report" / "report.md").read_text()
     assert lab.errors == []

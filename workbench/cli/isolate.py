@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", type=Path)
     parser.add_argument("--python", metavar="PATH", help="the interpreter, 3.8 or later")
     parser.add_argument("--timeout", metavar="SECONDS", type=float)
+    parser.add_argument("--repeat", metavar="N", type=int, default=1, help="for a flaky failure")
     parser.add_argument("--json", action="store_true", help="print the result and output as JSON")
 
 
@@ -30,9 +31,9 @@ def execute(options: argparse.Namespace) -> int:
         share_stdin=True,
     )
     if options.json:
-        result = run_script(script, None, None)
+        result = run_script(script, None, None, options.repeat)
         print(json.dumps(dataclasses.asdict(result), indent=2))
     else:
-        result = run_script(script, sys.stdout, sys.stderr)
+        result = run_script(script, sys.stdout, sys.stderr, options.repeat)
         print(scripts.as_text(result, with_stderr=False), file=sys.stderr)
     return 0 if result.status == "ok" else 1

@@ -14,7 +14,9 @@ from workbench.worker.variables import needed_by
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise WorkbenchError(f"{message}. Use %%isolate [--python PATH] [--timeout SECONDS].")
+        raise WorkbenchError(
+            f"{message}. Use %%isolate [--python PATH] [--timeout SECONDS] [--repeat N]."
+        )
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -23,20 +25,22 @@ def load_ipython_extension(shell: Any) -> None:
     def isolate(line: str, cell: str) -> Isolation:
         """Runs the cell in a fresh process, with copies of the variables and imports that it needs.
 
-        %%isolate [--python PATH] [--timeout SECONDS]
+        %%isolate [--python PATH] [--timeout SECONDS] [--repeat N]
         """
         try:
-            return run_script(_script(shell, line, cell), sys.stdout, sys.stderr)
+            script, repeat = _script(shell, line, cell)
+            return run_script(script, sys.stdout, sys.stderr, repeat)
         except WorkbenchError as error:
             raise UsageError(str(error)) from None
 
     shell.register_magic_function(isolate, "cell")
 
 
-def _script(shell: Any, line: str, cell: str) -> Script:
+def _script(shell: Any, line: str, cell: str) -> tuple[Script, int]:
     parser = _Parser(add_help=False)
     parser.add_argument("--python")
     parser.add_argument("--timeout", type=float)
+    parser.add_argument("--repeat", type=int, default=1)
     words = shlex.shlex(line, posix=True)
     words.whitespace_split, words.escape = True, ""  # a backslash belongs to a Windows path
     try:
@@ -53,4 +57,11 @@ def _script(shell: Any, line: str, cell: str) -> Script:
                 "in plain Python. Move that line to a cell of its own."
             ) from None
     variables = needed_by(source, shell.user_ns)
-    return Script(source, "<cell>", is_cell=True, variables=variables, **vars(options))
+    return Script(
+        source,
+        "<cell>",
+        is_cell=True,
+        variables=variables,
+        python=options.python,
+        timeout=options.timeout,
+    ), options.repeat

@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 
 import workbench
-from workbench.cli import env, isolate, lab, run
+from workbench.cli import compare, env, isolate, lab, run, shrink
 from workbench.errors import WorkbenchError
 from workbench.views.text import printable
 
-_COMMANDS = {"lab": lab, "run": run, "isolate": isolate, "env": env}
+_COMMANDS = {
+    "lab": lab,
+    "run": run,
+    "compare": compare,
+    "shrink": shrink,
+    "isolate": isolate,
+    "env": env,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

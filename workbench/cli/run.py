@@ -12,12 +12,13 @@ from workbench.errors import WorkbenchError
 from workbench.formats import disk, inputs
 from workbench.formats.files import load
 from workbench.graph.network import Network
-from workbench.runs import Run, run
+from workbench.runs import BACKENDS, Run, run
 from workbench.views.text import printable
 from workbench.wording import listed
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_subject(parser: argparse.ArgumentParser) -> None:
+    """What says which network to run, and how."""
     patterns = listed(list(inputs.PATTERNS), last="or")
     parser.add_argument("file", help="a .net.json, .onnx or .onnxtxt file")
     parser.add_argument(
@@ -33,24 +34,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for random input and dropout")
     parser.add_argument("--training", action="store_true", help="turn on Dropout and the like")
     parser.add_argument("--trust", action="store_true", help="let the file's Lambda layers run")
-    parser.add_argument("--layer", help="also print this layer's values; --plot then shows it")
-    parser.add_argument("--plot", metavar="PICTURE", help="write a .png, .svg or .pdf")
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on an error finding too")
+    parser.add_argument("--backend", choices=BACKENDS, default="engine")
+    parser.add_argument("--python", metavar="PATH", help="the interpreter that runs it")
+    parser.add_argument("--backward", action="store_true", help="also find the gradients")
+    parser.add_argument("--no-check", action="store_true", help="send it even if it has problems")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def execute(options: argparse.Namespace) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_subject(parser)
+    parser.add_argument("--layer", help="also print this layer's values; --plot then shows it")
+    parser.add_argument("--plot", metavar="PICTURE", help="write a .png, .svg or .pdf")
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on an error finding too")
+
+
+def run_subject(options: argparse.Namespace) -> Run:
     if options.passed_on or options.seed < 0:
-        raise WorkbenchError("run takes a --seed of at least 0, and nothing after --.")
+        raise WorkbenchError("It takes a --seed of at least 0, and nothing after --.")
     network = load(options.file, trust=options.trust)
-    result = run(
+    return run(
         network,
         _data(network, options.input or ["random"], options.seed),
         device=options.device,
         timeout=options.timeout,
         seed=options.seed,
         training=options.training,
+        backend=options.backend,
+        python=options.python,
+        backward=options.backward,
+        check=not options.no_check,
     )
+
+
+def save_plot(figure: Any, path: str) -> None:
+    with disk.explained("write", path) as file:
+        if file.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise WorkbenchError("Its name must end in .png, .svg or .pdf.")
+        figure.savefig(file)
+
+
+def execute(options: argparse.Namespace) -> int:
+    result = run_subject(options)
     notes = [] if options.input else ["The input is random. Give your own with --input."]
     if options.json:
         print(json.dumps(_as_json(result, notes), indent=2))
@@ -60,10 +84,7 @@ def execute(options: argparse.Namespace) -> int:
     if layer is not None and not options.json:
         print(printable(f"\n{layer} =\n{np.asarray(result[layer])}"))
     if options.plot:
-        with disk.explained("write", options.plot) as file:
-            if file.suffix.lower() not in (".png", ".svg", ".pdf"):
-                raise WorkbenchError("Its name must end in .png, .svg or .pdf.")
-            result.plot(layer).savefig(file)
+        save_plot(result.plot(layer), options.plot)
     is_faulty = options.strict and any(f.severity == "error" for f in result.findings)
     return 1 if result.status != "ok" or is_faulty else 0
 

@@ -28,6 +28,7 @@ def diagnose(record: Record) -> list[Finding]:
     by_cause: dict[str, Finding] = {}
     for finding in found:
         by_cause.setdefault(finding.cause, finding)
+        vars(finding)["_origin"] = record  # no field, so that a finding stays plain to copy
     return list(by_cause.values())
 
 

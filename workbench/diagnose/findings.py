@@ -1,7 +1,7 @@
 """What a finding is, and the phrases that findings share."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import astuple, dataclass
+from typing import Any, Literal, TypeAlias
 
 from workbench.wording import counted
 from workbench.worker.summary import Summary
@@ -21,6 +21,13 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+    def origin(self) -> Any:
+        """The record that it is about."""
+        return vars(self).get("_origin")
+
+    def __reduce__(self) -> Any:
+        return Finding, astuple(self)
 
 
 def share(count: int, summary: Summary, name: str) -> str:

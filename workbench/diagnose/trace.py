@@ -50,6 +50,7 @@ class Trace:
         self.snapshot = record.snapshot
         self.summary = record.summary
         self.position = {node.name: index for index, node in enumerate(record.finished)}
+        self._owned = {name for names in self.snapshot.analysis.owned.values() for name in names}
         self.trials = 0  # the experiments made so far
         self._starved: dict[str, list[LayerNode]] = {}
 
@@ -180,7 +181,7 @@ class Trace:
         held = self.snapshot.parameters.get(name)
         if held is None or not dtypes.is_float(held.dtype):
             return False
-        return name in self.snapshot.analysis.parameters or held.nbytes > SMALL * 4
+        return name in self._owned or held.nbytes > SMALL * 4
 
     def name(self, value: str) -> str:
         """The input, parameter or layer by which a user knows a value."""

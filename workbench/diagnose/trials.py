@@ -28,7 +28,11 @@ def with_replaced(trace: Trace, name: str, values: HostArray, node: LayerNode) -
     record = trace.record
     before = record.finished[: trace.position[node.name] + 1]
     seconds = sum(trace.summary(x.activation).seconds for x in before if x.activation)
-    if trace.trials >= _MOST_TRIALS or seconds > _MOST_SECONDS:
+    if (
+        record.settings.backend != "engine"
+        or trace.trials >= _MOST_TRIALS
+        or seconds > _MOST_SECONDS
+    ):
         return None
     if any(isinstance(x.layer, Lambda) for x in before):
         return None

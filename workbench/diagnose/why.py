@@ -53,6 +53,8 @@ class Trail:
 
 
 def follow(record: Record, value: str, index: int | Sequence[int] | None) -> Trail:
+    if record.snapshot.module:
+        raise WorkbenchError("That needs a Network. Make one with wb.from_torch(module, x).")
     trace, deadline = Trace(record), time.monotonic() + _MOST_SECONDS
     if (array := trace.values(value, most=math.inf)) is None:
         raise WorkbenchError(f'"{trace.name(value)}" has no numbers to follow.')
@@ -109,16 +111,10 @@ def _source(
         x: y for x in trace.reads(node) if (y := trace.values(x, most=math.inf)) is not None
     }
     snapshot = trace.snapshot
-    alone = replace(
-        snapshot,
-        graph=replace(snapshot.graph, nodes=(node,)),
-        analysis=replace(snapshot.analysis, order=[node]),
-    )
     settings = replace(trace.record.settings, backward=False, timeout=_MOST_SECONDS)
 
     def is_cured(changes: dict[str, HostArray]) -> bool:
-        given = {name: array for name, array in operands.items() if name not in snapshot.parameters}
-        again = recorder.record(replace(alone, inputs=given | changes), settings, only=key)
+        again = recorder.record(snapshot.alone(node, operands | changes), settings, only=key)
         result = again.tensors.kept.get(key)
         return result is not None and not _is_inherited(word, result[place])
 

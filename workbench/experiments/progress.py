@@ -1,7 +1,10 @@
 """Shows how long work is going: in a notebook as a picture, and in a terminal as a bar."""
 
+import contextlib
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _TICK_SECONDS, _REDRAW_SECONDS = 0.1, 1.5
@@ -37,4 +40,33 @@ def follow(training: Any) -> None:
         training.stop()
         training.wait()
     if handle:
-        handle.update({"text/plain": ""}, raw=True)
+        handle.update(_text(""), raw=True)
+
+
+@contextlib.contextmanager
+def line() -> Iterator[Callable[[str], None]]:
+    """A line of text that rewrites itself, and is gone at the end."""
+    is_shown = is_in_notebook() and threading.current_thread() is threading.main_thread()
+    handle = (
+        sys.modules["IPython.display"].display(_text(""), raw=True, display_id=True)
+        if is_shown
+        else None
+    )
+    shown_at = 0.0
+
+    def show(text: str) -> None:
+        nonlocal shown_at
+        if time.monotonic() > shown_at + _TICK_SECONDS:
+            shown_at = time.monotonic()
+            meter.set_description_str(text)
+            if handle:
+                handle.update(_text(text), raw=True)
+
+    with bar(bar_format="{desc} [{elapsed}]") as meter:
+        yield show
+    if handle:
+        handle.update(_text(""), raw=True)
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"text/plain": text}

@@ -2,9 +2,13 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from workbench.errors import WorkbenchError
 from workbench.wording import byte_size
@@ -51,3 +55,11 @@ def replacing(file: Path) -> Iterator[Path]:
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_npz(file: Path, arrays: Mapping[str, Any]) -> None:
+    """`np.savez` takes names as keywords, and so cannot hold one called "file"."""
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

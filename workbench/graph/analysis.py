@@ -1,9 +1,12 @@
 """Works out a graph's order, shapes and parameters, and lists what is wrong with it."""
 
+import contextlib
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +55,8 @@ def raise_first(problems: Iterable[Problem]) -> None:
             raise WorkbenchError(problem.message)
 
 
-def analyse(graph: Graph, given: Iterable[Spec]) -> Analysis:
-    """`given` describes the inputs and the constants."""
+def analyse(graph: Graph, given: Iterable[Spec], forgiving: bool = False) -> Analysis:
+    """`given` describes the inputs and the constants. `forgiving` guesses its way past problems."""
     result = Analysis(_ordered(graph), {spec.name: spec for spec in given})
     result.problems += _wiring_problems(graph, result.order)
     declared = {spec.name: spec for spec in graph.outputs}
@@ -65,6 +68,7 @@ def analyse(graph: Graph, given: Iterable[Spec]) -> Analysis:
                 outputs = _infer(node, result)
             except Mismatch as mismatch:
                 result.problems.append(Problem(node.name, f"{node.layer.title()} {mismatch}"))
+                outputs = _guess(node, result) if forgiving else None
         if outputs is None:
             unsound.update(node.outputs)
         specs = dict(zip(node.outputs, outputs or (), strict=False))
@@ -98,6 +102,29 @@ def _infer(node: LayerNode, result: Analysis) -> tuple[Spec, ...]:
             )
     result.owned[node.name] = list(names)
     return outputs
+
+
+def _guess(node: LayerNode, result: Analysis) -> tuple[Spec, ...] | None:
+    """What a layer would give with one argument mended, and the parameters that it asks for."""
+    layer, inputs = node.layer, result.inputs_of(node)
+    if not layer.needs_shapes:
+        result.owned[node.name] = []
+        return tuple(x.shaped(x.shape) for x in inputs[:1]) * len(node.outputs)
+    defaults = {argument.name: argument.default for argument in fields(layer)}
+    for name, value in itertools.product(layer.arguments(), (MISSING, 1)):
+        mended: Any = {name: defaults[name] if value is MISSING else value}
+        twin = replace(layer, **mended)
+        with contextlib.suppress(Mismatch):
+            outputs = _infer(replace(node, layer=twin), result)
+            with contextlib.suppress(Mismatch, ArithmeticError, TypeError):
+                for key, own in layer.parameters(*inputs).items():
+                    if (
+                        is_shape(own.shape)
+                        and (known := f"{node.owner}.{key}") in result.parameters
+                    ):
+                        result.parameters[known] = own, result.parameters[known][1]
+            return outputs
+    return None
 
 
 def _ordered(graph: Graph) -> list[LayerNode]:

@@ -9,7 +9,7 @@ from workbench.errors import WorkbenchError
 from workbench.graph.analysis import Analysis, Problem, analyse, raise_first
 from workbench.graph.arguments import plain
 from workbench.graph.layer import Initializer, Layer
-from workbench.graph.parameters import Draw, Parameters, thaw
+from workbench.graph.parameters import Draw, Frozen, Parameters, thaw
 from workbench.graph.specs import SMALL, Shape, Spec
 from workbench.graph.structure import Graph
 from workbench.graph.tracing import trace
@@ -25,6 +25,8 @@ class Network:
     and `seed` fixes what it draws. With `check=False` a mistake is kept, and listed in `problems`.
     `inputs` fixes the order of the inputs, and keeps those that no layer uses.
     """
+
+    is_forgiving = False
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class Network:
     def of_graph(
         cls,
         graph: Graph,
-        arrays: Mapping[str, HostArray],
+        arrays: Mapping[str, Frozen],
         init: Initializer | None = None,
         seed: int = 0,
     ) -> Self:
@@ -58,7 +60,7 @@ class Network:
         return network
 
     def _hold(
-        self, graph: Graph, arrays: Mapping[str, HostArray], init: Initializer | None, seed: int
+        self, graph: Graph, arrays: Mapping[str, Frozen], init: Initializer | None, seed: int
     ) -> None:
         if init is not None and not isinstance(init, Initializer):
             raise WorkbenchError(f"init must be an initialiser such as nn.init.He(), not {init!r}.")
@@ -66,7 +68,9 @@ class Network:
             raise WorkbenchError(f"init={init!r} {wrong}")
         self._graph, self._init, self._seed = graph, init, checked_seed(seed)
         self._params = Parameters(arrays)
-        self._shape_constants = [name for name in graph.constants if arrays[name].size <= SMALL]
+        self._shape_constants = [
+            name for name in graph.constants if math.prod(arrays[name].shape) <= SMALL
+        ]
         self._analyses: dict[Any, Analysis] = {}
         self._params.expect(
             Draw(name, p.shape, dtype, (p.yields_to_network and init) or p.initializer, self._seed)
@@ -136,7 +140,7 @@ class Network:
                 Spec.of_constant(name, thaw(self._params.layout(name)))
                 for name in self._graph.constants
             )
-            analysis = analyse(self._graph, [*inputs, *constants])
+            analysis = analyse(self._graph, [*inputs, *constants], self.is_forgiving)
             recent = list(self._analyses.items())[1 - _REMEMBERED_ANALYSES :]
             self._analyses = dict([*recent, (key, analysis)])
         return analysis

@@ -77,8 +77,8 @@ def _same_bits(a: HostArray, b: HostArray) -> bool:
 class Parameters(MutableMapping[str, HostArray]):
     """NumPy arrays by name, to read, assign or edit in place. `del` draws one afresh."""
 
-    def __init__(self, given: Mapping[str, HostArray]) -> None:
-        self._frozen: dict[str, Frozen] = {name: freeze(array) for name, array in given.items()}
+    def __init__(self, given: Mapping[str, Frozen]) -> None:
+        self._frozen = {name: x if isinstance(x, Draw) else freeze(x) for name, x in given.items()}
         self._draws: dict[str, Draw] = {}
         self._lent: dict[str, HostArray] = {}  # the user may be holding these
 

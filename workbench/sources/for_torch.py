@@ -21,24 +21,32 @@ from workbench.wording import listed
 
 def write(network: Network, weights: str | None) -> tuple[str, dict[str, HostArray]]:
     raise_first(network.problems)
-    module, graph = Module(network, weights is not None), network.graph
-    script = module.script
-    arguments = {spec.name: script.variable(spec.name) for spec in graph.inputs}
+    module = Module(network, weights is not None)
+    script, definition = module.script, definition_of(module)
+    ending = [f"model = Model(){cast_of(network)}.eval()"]
+    if weights:
+        script.imports.add("from safetensors.torch import load_file")
+        ending.append(f"model.load_state_dict(load_file({script.literal(weights)}))")
+    return script.text(definition, "\n".join(ending)), module.state
+
+
+def definition_of(module: Module) -> str:
+    arguments = {
+        spec.name: module.script.variable(spec.name) for spec in module.network.graph.inputs
+    }
     body = _forward(module, arguments)
     methods = [
         "\n    ".join(["def __init__(self):", "super().__init__()", *module.members]),
         "\n    ".join([f"def forward({', '.join(['self', *arguments.values()])}):", *body]),
     ]
+    return "class Model(nn.Module):\n" + textwrap.indent("\n\n".join(methods), "    ")
+
+
+def cast_of(network: Network) -> str:
     types = {dtype for _, dtype in network.analysis().parameters.values()}
-    cast = (
+    return (
         f".to({torch_type(*types)})" if len(types) == 1 and "float32" not in map(str, types) else ""
     )
-    ending = [f"model = Model(){cast}.eval()"]
-    if weights:
-        script.imports.add("from safetensors.torch import load_file")
-        ending.append(f"model.load_state_dict(load_file({script.literal(weights)}))")
-    definition = "class Model(nn.Module):\n" + textwrap.indent("\n\n".join(methods), "    ")
-    return script.text(definition, "\n".join(ending)), module.state
 
 
 def _forward(module: Module, arguments: dict[str, str]) -> list[str]:
@@ -66,6 +74,11 @@ def _forward(module: Module, arguments: dict[str, str]) -> list[str]:
             operator = registry.find("Constant")
             assert operator is not None
             bind_constant(node.activation, operator.function(**layer.attributes))
+            if module.records:
+                lines += [
+                    site.probed("value", node.activation, str(values[node.activation])),
+                    f"leave({node.name!r})",
+                ]
             continue
         several = layer.label in ("Split", "MultiHeadAttention")
         try:
@@ -80,11 +93,20 @@ def _forward(module: Module, arguments: dict[str, str]) -> list[str]:
         for name, variable in zip(node.outputs, names, strict=True):
             if name:
                 bind(name, variable)
-        lines.append(f"{', '.join(names if several else names[:1])} = {result}")
+        made = list(zip(names, node.outputs, strict=True))[: None if several else 1]
+        lines += [f"enter({node.name!r})"] * module.records
+        lines.append(f"{', '.join(variable for variable, _ in made)} = {result}")
+        if module.records:
+            lines += (f"{x} = {site.probed('value', name, x)}" for x, name in made if name)
+            lines += (
+                f"keep('value', {name!r}, None)" for name in node.outputs[len(made) :] if name
+            )
+            lines.append(f"leave({node.name!r})")
     if refusals:
         cases = [f'{what} (layer "{name}")' for what, name in refusals.items()]
         raise WorkbenchError(
-            f"There is no PyTorch source for {listed(cases, 20)}. Export to ONNX instead."
+            f"There is no PyTorch source for {listed(cases, 20)}. Use ONNX "
+            "Runtime, or export to ONNX."
         )
     return [*lines, f"return {', '.join(str(values[spec.name]) for spec in network.graph.outputs)}"]
 

@@ -46,6 +46,8 @@ def pixel_shuffle(x, factors):
 
 
 def _activated(site: Site, name: str | None, x: Any) -> str:
+    if name and hasattr(site.node.layer, "use_bias"):
+        x = site.probed("pre_activation", site.node.name, x)
     return site.call(f"F.{_ACTIVATIONS.get(name, name)}", x) if name else str(x)
 
 
@@ -94,7 +96,7 @@ def _convolution(site: Site, layer: Any, x: Operand) -> str:
     is_transposed, shape = layer.kind.endswith("Transpose"), site.shape("weight")
     made = site.call(
         f"nn.Conv{'Transpose' * is_transposed}{layer.dimensions}d",
-        shape[0] if is_transposed else shape[1] * layer.groups,
+        shape[0] if is_transposed else shape[1] * (layer.groups or 1),
         layer.channels,
         layer.kernel_size,
         stride=_unless(layer.strides, 1),

@@ -16,7 +16,8 @@ _IMPORTS = ("import torch", "from torch import nn")
 _RESERVED = (
     "torch nn self model load_file forward training train eval apply to cpu cuda half double type "
     "modules children parameters buffers state_dict compile "
-    "sliced reshaped divided attention_mask with_positions reversed_in_time pixel_shuffle"
+    "probe enter keep leave data device inputs results outputs sliced reshaped divided "
+    "attention_mask with_positions reversed_in_time pixel_shuffle"
 )
 
 
@@ -25,8 +26,9 @@ class Untranslatable(Exception):
 
 
 class Module:
-    def __init__(self, network: Network, has_weights: bool) -> None:
-        self.network, self.has_weights = network, has_weights
+    def __init__(self, network: Network, has_weights: bool, records: bool = False) -> None:
+        self.network, self.has_weights, self.records = network, has_weights, records
+        self.origins: dict[str, str] = {}  # the parameters that are in `state` as they are
         self.script = Script(network, _IMPORTS, _RESERVED.split())
         self.members: list[str] = []  # the lines of __init__
         self.state: dict[str, HostArray] = {}
@@ -36,7 +38,7 @@ class Module:
         if array.dtype == dtypes.STRING:
             raise Untranslatable("text")
         member, dtype = self.script.variable(name), torch_type(array.dtype)
-        self.state[member] = array
+        self.state[member], self.origins[member] = array, name
         made = f"torch.zeros({array.shape}, dtype={dtype})"
         if 0 < array.size <= SMALL:
             made = f"torch.tensor({self.script.literal(array.tolist())}, dtype={dtype})"
@@ -77,6 +79,13 @@ class Site:
         named = self.module.script.arguments(**{k: v for k, v in options.items() if v is not None})
         return f"{function}({', '.join([*map(str, operands), *named])})"
 
+    def probed(self, role: str, name: str, source: str) -> str:
+        return (
+            f"probe({role!r}, {name!r}, {source}, {self.node.name!r})"
+            if self.module.records
+            else source
+        )
+
     def literal(self, value: Any) -> str:
         return self.module.script.literal(value)
 
@@ -96,9 +105,20 @@ class Site:
         if owner not in module.by_owner:
             name = module.script.variable(f"{owner}_layer" if owner in ("x", "input") else owner)
             module.by_owner[owner] = name
+            module.members += [f"enter({self.node.name!r})"] * module.records
             module.members.append(f"self.{name} = {constructor}")
             if module.has_weights:
-                params = module.network.params
-                arrays = state(lambda key: thaw(params.snapshot([f"{owner}.{key}"]).popitem()[1]))
-                module.state |= {f"{name}.{key}": array for key, array in arrays.items()}
+                held = module.network.params.snapshot(
+                    module.network.analysis().owned[self.node.name]
+                )
+                given = {key: thaw(value) for key, value in held.items()}
+                origins = {id(array): key for key, array in given.items()}
+                arrays = {
+                    f"{name}.{key}": x
+                    for key, x in state(lambda key: given[f"{owner}.{key}"]).items()
+                }
+                module.state |= arrays
+                module.origins |= {
+                    key: origins[id(x)] for key, x in arrays.items() if id(x) in origins
+                }
         return f"self.{module.by_owner[owner]}"

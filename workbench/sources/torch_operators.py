@@ -347,6 +347,16 @@ TRANSLATIONS: dict[str, Callable[..., str]] = {
     "Gemm": _gemm,
     "GlobalAveragePool": lambda site, x: f"{x}.mean(list(range(2, {x}.ndim)), keepdim=True)",
     "GlobalMaxPool": lambda site, x: f"{x}.amax(list(range(2, {x}.ndim)), keepdim=True)",
+    "GridSample": lambda site, x, grid, *, mode="linear", padding_mode="zeros", align_corners=0: (
+        site.call(
+            "F.grid_sample",
+            x,
+            grid,
+            mode={"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode),
+            padding_mode=padding_mode,
+            align_corners=bool(align_corners),
+        )
+    ),
     "HardSigmoid": lambda site, x, *, alpha=0.2, beta=0.5: f"({alpha} * {x} + {beta}).clamp(0, 1)",
     "Identity": lambda site, x: str(x),
     "InstanceNormalization": lambda site, x, scale, bias, *, epsilon=1e-5: site.call(

@@ -18,6 +18,9 @@ Mode = Literal["run", "step", "continue"]
 @dataclass(frozen=True)
 class Options:
     device: str = "cpu"
+    backend: str = "engine"
+    python: str = ""
+    unchecked: bool = False
     training: bool = False
     gradients: bool = False
     automatic: bool = False  # runs again after each edit
@@ -56,7 +59,7 @@ class Attempt:
     def _run(self, options: Options, mode: Mode, paused: Run | None) -> Run:
         """A worker keeps nothing between steps: each one runs again, and stops a little later."""
         whole = self.draft.network
-        network = edits.runnable_part(whole)
+        network = whole if options.unchecked else edits.runnable_part(whole)
         if not network.graph.nodes:
             raise WorkbenchError(
                 str(whole.problems[0]) if whole.graph.nodes else "Add a layer first."
@@ -76,6 +79,9 @@ class Attempt:
             network,
             self.draft.data(),
             device=options.device,
+            backend=options.backend,
+            python=options.python.strip() or None,
+            check=not options.unchecked,
             training=options.training,
             backward=options.gradients,
             seed=network.seed,

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from workbench.ui import feeds, forms, scene, wiring
 from workbench.ui.coach import Coach, data_choices
 from workbench.ui.debugger import Attempt, Mode, Options
 from workbench.ui.document import Draft, History
+from workbench.ui.errands import Errand
 from workbench.ui.feeds import Feed
 from workbench.ui.inspection import Lens, tensors_of
 from workbench.ui.literals import parsed, spelled
@@ -48,6 +50,8 @@ class Session:
         self.selection: str | None = None
         self.running: Attempt | None = None
         self.finished: Attempt | None = None  # the last one that gave a run
+        self.previous: Run | None = None  # the run before the last
+        self.errand: Errand | None = None
         self.coach: Coach | None = None  # of the last training
         self.is_training = False
         self.remark = ""
@@ -74,6 +78,7 @@ class Session:
         return asdict(self.options) | {
             "isRunning": self.running is not None,
             "isTraining": self.is_training,
+            "errand": self.errand and ("done" if self.errand.is_done else "busy"),
             "isStale": bool(self.finished and self.finished.draft is not draft),
             "isSaved": draft.network is self._saved,
             "canUndo": bool(self.history.past),
@@ -101,7 +106,7 @@ class Session:
             if is_new:
                 self.do_stop()
                 self.openings += 1
-                self.running = self.finished = self.coach = None
+                self.running = self.finished = self.coach = self.errand = None
                 self.is_training = False
             self._changed()
 
@@ -205,7 +210,7 @@ class Session:
                 return
             self.running, self.remark = None, attempt.remark
             if attempt.run:
-                self.finished = attempt
+                self.previous, self.finished, self.errand = self.last_run, attempt, None
                 if attempt.was_asked_for:
                     self.selection = scene.focus_of(attempt.run, self.selection)
             self._publish()
@@ -213,6 +218,8 @@ class Session:
     def do_stop(self) -> None:
         if self.running:
             self.running.cancel.set()
+        if self.errand:
+            self.errand.cancel.set()
         if self.coach and self.is_training:
             self.coach.training.stop()
 
@@ -245,6 +252,34 @@ class Session:
 
     def do_training_data(self) -> list[str]:
         return data_choices()
+
+    def do_errand(self, name: str) -> None:
+        if not self.last_run:
+            raise WorkbenchError("Run the network first.")
+        self.do_stop()
+        compared, errand = self.errand.comparison if self.errand else None, Errand(self.last_run)
+        work: Any = {
+            "compare": partial(errand.compare, self.previous),
+            "shrink": partial(errand.shrink, compared),
+            "report": errand.report,
+        }
+        self.errand = errand
+        errand.start(work[name], self._errand_done)
+        self._publish()
+
+    def _errand_done(self, errand: Errand) -> None:
+        with self.lock:
+            if errand is self.errand and errand.shrunk and errand.shrunk.network:
+                given = {name: Feed("data:shrunk", x) for name, x in errand.shrunk.inputs.items()}
+                self.change(Draft(errand.shrunk.network, given), is_new=True)
+                self.finished, self.errand = (
+                    Attempt(self.draft, False, run=errand.shrunk.run),
+                    errand,
+                )
+            self._publish()
+
+    def do_errand_state(self) -> dict[str, Any] | None:
+        return {"text": self.errand.text, "picture": self.errand.picture} if self.errand else None
 
     def do_why(self, box: str, index: list[int]) -> str:
         return repr(self.last_run.why(self.draft.part(box).name, index)) if self.last_run else ""

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.diagnose import Finding
 from workbench.wording import counted
+from workbench.worker.outside import TITLES
 from workbench.worker.records import Record
 from workbench.worker.summary import Summary
 
@@ -68,6 +69,9 @@ def headline(record: Record) -> str:
     done, total = len(record.finished), len(record.snapshot.graph.nodes)
     layers = counted(total, "layer") if done == total else f"{done:,} of {counted(total, 'layer')}"
     where = record.settings.device.upper()
+    where += (
+        "" if record.settings.backend == "engine" else f", with {TITLES[record.settings.backend]},"
+    )
     return f"{ENDINGS[record.status]}: {layers} on the {where} in {duration(record.seconds)}"
 
 

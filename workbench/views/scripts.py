@@ -11,7 +11,8 @@ def _headline(record: ScriptRecord) -> str:
 
 
 def _warnings(record: ScriptRecord) -> list[str]:
-    return [
+    rate = f"It failed {round(record.failure_rate * record.repeats)} of {record.repeats} times."
+    return [*record.notes, *[rate] * (record.repeats > 1)] + [
         f'The variable "{name}" could not travel ({reason}). Create it inside the isolated code.'
         for name, reason in record.left_behind.items()
     ]

@@ -11,9 +11,23 @@ from workbench.worker.process import Child
 from workbench.worker.records import Settings
 
 _WARM = 2  # for the settings last used
-_MOST_IDLE = 4
+_MOST_IDLE = 6
 # Variables that libraries read once, on starting: after a change, a new worker is needed.
-_READ_AT_START = ("CUDA", "CUPY", "OMP_", "OPENBLAS", "MKL_", "NPY_", "PYTHON", "LD_", "DYLD_")
+_READ_AT_START = (
+    "CUDA",
+    "CUPY",
+    "OMP_",
+    "OPENBLAS",
+    "MKL_",
+    "NPY_",
+    "PYTHON",
+    "LD_",
+    "DYLD_",
+    "MXNET",
+    "ORT_",
+    "TORCH",
+    "PYTORCH",
+)
 
 
 @dataclass(eq=False)
@@ -29,11 +43,12 @@ _lock = threading.Lock()
 
 def _kind(settings: Settings) -> tuple[object, ...]:
     inherited = [(name, os.environ[name]) for name in os.environ if name.startswith(_READ_AT_START)]
-    return settings.device, settings.python, *inherited, *settings.env.items()
+    return settings.device, settings.backend, settings.python, *inherited, *settings.env.items()
 
 
 def start(settings: Settings) -> Worker:
-    return Worker(_kind(settings), Child("network_program.py", settings.python, settings.env))
+    program = "network_program.py" if settings.backend == "engine" else "framework_program.py"
+    return Worker(_kind(settings), Child(program, settings.python, settings.env))
 
 
 def borrow(settings: Settings) -> Worker | None:
@@ -50,7 +65,7 @@ def give_back(worker: Worker | None, settings: Settings) -> None:
     kind = _kind(settings)
     with _lock:
         warm = [other for other in _idle if other.kind == kind] + ([worker] if worker else [])
-        if len(warm) < _WARM:
+        if len(warm) < _WARM and settings.backend == "engine":  # a framework's outlives a crash
             _idle.append(start(settings))
         if worker:
             _idle.append(worker)

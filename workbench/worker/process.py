@@ -105,6 +105,15 @@ class Child:
             return psutil.Process(self.pid).memory_info().rss
         return 0
 
+    def is_busy(self) -> bool:
+        """Tells an endless loop from a deadlock."""
+        with contextlib.suppress(psutil.Error):
+            family = [own := psutil.Process(self.pid), *own.children(recursive=True)]
+            before = sum(sum(process.cpu_times()[:2]) for process in family)
+            time.sleep(0.1)
+            return sum(sum(process.cpu_times()[:2]) for process in family) > before
+        return True
+
     def settle(self) -> None:
         """Waits for the last output of a run that has ended."""
         self.stdout.settled.wait(_DRAIN_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any
 from workbench import memory
 from workbench.backends.engine import Step, plan
 from workbench.engine.nodes import function_table
-from workbench.worker import pool
+from workbench.worker import outside, pool
 from workbench.worker.budget import Key, Tensors
 from workbench.worker.job import Fetch, Job
 from workbench.worker.log import Log
@@ -29,6 +29,8 @@ def record(
     only: Key | None = None,
     on_layer: Callable[[str], None] | None = None,
 ) -> Record:
+    if settings.backend != "engine":
+        return outside.record(snapshot, settings, cancel, only, on_layer)
     steps = plan(snapshot.graph, snapshot.analysis, settings.training)
 
     def attempt(settings: Settings) -> tuple[Record, bool]:
@@ -143,7 +145,7 @@ def replay(original: Record, key: Key | None) -> dict[Key, Any]:
 
 
 def _fetched(original: Record, key: Key | None) -> dict[Key, Any]:
-    if original.settings.device == "cpu":
+    if original.settings.device == "cpu" or original.settings.backend != "engine":
         return {}
     log, *_ = exchange(
         original.settings,

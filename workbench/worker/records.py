@@ -27,6 +27,8 @@ class Settings:
     until: frozenset[str] = frozenset()  # the layers to stop after
     until_symptoms: frozenset[str] = frozenset()
     backward: bool = False
+    backend: str = "engine"
+    optimize: bool = True  # whether ONNX Runtime may rewrite the graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,7 @@ class Record:
     stdout: str
     stderr: str
     notes: Sequence[str]
+    versions: Mapping[str, str] = field(default_factory=dict)  # of an outside framework
     _given: dict[str, Summary] = field(default_factory=dict)
 
     def glimpse(self, name: str) -> Sequence[Any]:

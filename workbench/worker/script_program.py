@@ -41,11 +41,18 @@ def main(requests: Any, replies: Any) -> None:
         linecache.cache[file] = (len(source), None, source.splitlines(True), file)
     if not _receive_variables(request, vars(module), send):
         return
-    setattr(builtins, _NOTE, lambda line: send("line", line=line))
+
+    def note(line: int | None) -> None:
+        wait = getattr(sys.modules.get("mxnet.ndarray"), "waitall", None)
+        if wait and request["follows_every_line"]:
+            wait()
+        send("line", line=line)
+
+    setattr(builtins, _NOTE, note)
     try:
-        for code in _compiled(source, file, request["shows_result"]):
+        for code in _compiled(source, file, request["shows_result"], request["follows_every_line"]):
             exec(code, vars(module))
-        send("line", line=None)
+        note(None)
     except SystemExit:
         send("exiting", line=_last_line(file))
         raise
@@ -90,19 +97,19 @@ def _receive_variables(request: dict[str, Any], namespace: dict[str, Any], send:
     return True
 
 
-def _compiled(source: str, file: str, shows_result: bool) -> list[types.CodeType]:
+def _compiled(source: str, file: str, shows_result: bool, everywhere: bool) -> list[types.CodeType]:
     tree = ast.parse(source, file)
-    _announce_statements(tree)
+    _announce_statements(tree, everywhere)
     parts: list[tuple[Any, str]] = [(tree, "exec")]
     if shows_result and tree.body and isinstance(tree.body[-1], ast.Expr):
         parts.append((ast.Interactive([tree.body.pop()]), "single"))
     return [compile(part, file, mode, dont_inherit=True) for part, mode in parts]
 
 
-def _announce_statements(block: ast.AST) -> None:
+def _announce_statements(block: ast.AST, everywhere: bool) -> None:
     """Has statements outside loops and functions send their line: SIGKILL leaves no stack."""
     for handler in getattr(block, "handlers", ()):
-        _announce_statements(handler)
+        _announce_statements(handler, everywhere)
     for part in ("body", "orelse", "finalbody"):
         announced = []
         for statement in getattr(block, part, ()):
@@ -110,8 +117,8 @@ def _announce_statements(block: ast.AST) -> None:
             if not is_docstring and getattr(statement, "module", None) != "__future__":
                 note = ast.parse(f"{_NOTE}({statement.lineno})").body[0]
                 announced.append(ast.increment_lineno(note, statement.lineno - 1))
-            if isinstance(statement, _PLAIN_BLOCKS):
-                _announce_statements(statement)
+            if everywhere or isinstance(statement, _PLAIN_BLOCKS):
+                _announce_statements(statement, everywhere)
             announced.append(statement)
         if announced:
             setattr(block, part, announced)

@@ -11,7 +11,7 @@ from typing import Any
 from workbench.namespaces import submodules_used
 from workbench.worker import stacks, variables, wire
 from workbench.worker.process import Child, Echo
-from workbench.worker.supervision import Ending, Failure, Status, supervise
+from workbench.worker.supervision import Ending, Failure, Status, death, supervise
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Script:
     env: Mapping[str, str] = field(default_factory=dict)
     timeout: float | None = None
     share_stdin: bool = False
+    follows_every_line: bool = False  # in loops and functions too, which is slow
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class ScriptRecord:
     stderr: str
     seconds: float
     left_behind: Mapping[str, str]  # the variables that could not travel, and why
+    notes: Sequence[str] = ()
+    repeats: int = 1
+    failure_rate: float = 0.0
 
 
 class _Log:
@@ -70,7 +74,15 @@ def record_script(
 
     stdout, stderr = child.stdout.take(), child.stderr.take()
     status, failure = _verdict(script, log, ending, stderr)
-    return ScriptRecord(status, failure, stdout, stderr, time.perf_counter() - start, left_behind)
+    return ScriptRecord(
+        status,
+        failure,
+        stdout,
+        stderr,
+        time.perf_counter() - start,
+        left_behind,
+        failure_rate=float(failure is not None),
+    )
 
 
 def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
@@ -86,6 +98,7 @@ def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
         "arguments": list(script.arguments),
         "import_path": import_path,
         "version": tuple(sys.version_info[:2]),
+        "follows_every_line": script.follows_every_line,
         "names": names,
         "variables": pickles,
         "submodules": submodules_used(script.source, script.variables),
@@ -96,9 +109,17 @@ def _verdict(
     script: Script, log: _Log, ending: Ending, stderr: str
 ) -> tuple[Status, Failure | None]:
     started = "accepted" in log.replies
+    if (
+        ending.status == "crashed"
+        and ending.exit_code
+        and not log.replies.keys() & {"raised", "exiting"}
+    ):
+        ending = replace(death(ending.exit_code, stderr), traceback=ending.traceback)
     if ending.exit_code == 0 and started:
         return "ok", None
     line = stacks.last_line_in(ending.traceback, script.file) or log.last("line", "line")
+    if script.follows_every_line:  # the stack may be that of the wait before the next line
+        line = log.last("line", "line") or line
     if ending.exit_code is not None and not ending.signal:
         if raised := log.replies.get("raised"):
             status: Status = "out_of_memory" if raised["out_of_memory"] else "error"

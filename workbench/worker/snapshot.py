@@ -13,14 +13,15 @@ from workbench.graph import feeding
 from workbench.graph.analysis import Analysis, analyse, raise_first
 from workbench.graph.layer import Layer
 from workbench.graph.network import Network
-from workbench.graph.parameters import Frozen
+from workbench.graph.parameters import Frozen, thaw
 from workbench.graph.specs import Spec
 from workbench.graph.structure import Graph, LayerNode, unique
 from workbench.graph.values import Input
+from workbench.graph.variants import variant
 from workbench.nn import losses
 from workbench.wording import suggestion
 
-_UNITS_LAST = ("Dense", "MatMul", "Gemm", "Embedding", "RNN", "GRU", "LSTM", "MultiHead")
+_UNITS_LAST = ("Dense", "Linear", "MatMul", "Gemm", "Embedding", "RNN", "GRU", "LSTM", "MultiHead")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,27 @@ class Snapshot:
     inputs: Mapping[str, Any]
     notes: Sequence[str] = ()
     loss: str | None = None  # the layer added to compute it
+    module: bytes | None = None  # a user's own PyTorch module, pickled, in place of a network
+
+    def network(self, precision: dtypes.DType | None = None) -> Network:
+        """The network as it was, with its loss as its output."""
+        if self.module:
+            raise WorkbenchError("That needs a Network. Make one with wb.from_torch(module, x).")
+        graph, parameters = self.graph, self.parameters
+        if self.loss:
+            graph = replace(graph, outputs=(Spec(self.loss),))
+        if precision:
+            inputs = (
+                replace(x, dtype=precision) if dtypes.is_float(x.dtype) else x for x in graph.inputs
+            )
+            graph = replace(
+                graph, inputs=tuple(inputs), outputs=tuple(Spec(y.name) for y in graph.outputs)
+            )
+            parameters = {
+                name: thaw(x).astype(precision) if dtypes.is_float(x.dtype) else x
+                for name, x in parameters.items()
+            }
+        return variant(graph, parameters)
 
     @cached_property
     def nodes(self) -> dict[str, LayerNode]:
@@ -39,6 +61,17 @@ class Snapshot:
     @cached_property
     def producers(self) -> dict[str, LayerNode]:
         return {name: node for node in self.graph.nodes for name in node.outputs if name}
+
+    def alone(self, node: LayerNode, values: Mapping[str, Any]) -> "Snapshot":
+        """One layer, on these values. Those of its parameters may be among them."""
+        given = {name: values[name] for name in node.sources if name not in self.parameters}
+        changed = {name: x for name, x in values.items() if name in self.parameters}
+        inputs = tuple(Spec(name, x.shape, x.dtype) for name, x in given.items())
+        outputs = tuple(Spec(name) for name in node.outputs if name)
+        graph = replace(self.graph, inputs=inputs, nodes=(node,), outputs=outputs)
+        return Snapshot(
+            graph, replace(self.analysis, order=[node]), {**self.parameters, **changed}, given
+        )
 
     def unit_axis(self, node: LayerNode) -> int:
         """The axis along which a layer's units lie: channels after a convolution, else the last."""

@@ -54,6 +54,12 @@ class Ending:
     exit_code: int | None = None
 
 
+def kind_of(status: Status, failure: Failure | None) -> str:
+    """Corrupt memory may end in SIGSEGV one time and SIGABRT the next, which is one failure."""
+    signal = failure.signal if failure and status == "crashed" else None
+    return signal if signal in ("SIGFPE", "SIGKILL", "SIGTERM") else status
+
+
 def checked_timeout(timeout: float | None) -> float | None:
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise WorkbenchError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -99,7 +105,7 @@ def _watch(
     cancel: threading.Event | None,
 ) -> Ending | None:
     limit, started, silent = memory.worker_limit(), False, False
-    deadline = time.monotonic() + _START_SECONDS
+    deadline, kills = time.monotonic() + _START_SECONDS, None
     next_check = time.monotonic() + _POLL_SECONDS
     while True:
         try:
@@ -114,20 +120,28 @@ def _watch(
                 started, deadline = True, time.monotonic() + (timeout or math.inf)
         if silent or time.monotonic() >= next_check:
             if (code := child.exit_code(wait=_POLL_SECONDS if silent else 0)) is not None:
-                return _death(code)
+                return death(code, "", kills is not None and system.oom_kills() > kills)
             if cancel and cancel.is_set():
                 return Ending("cancelled", "was cancelled.")
             if time.monotonic() > deadline:
                 waited = timeout if started else _START_SECONDS
-                return Ending("timeout", f"was still running after {waited:g} s, and was stopped.")
+                state = "running" if child.is_busy() else "waiting, with the processor idle,"
+                return Ending("timeout", f"was still {state} after {waited:g} s, and was stopped.")
             if (used := child.resident_bytes()) > limit:
                 sizes = f"it took {byte_size(used)}, and the limit is {byte_size(limit)}"
                 return Ending("out_of_memory", f"ran out of memory: {sizes}. {MEMORY_REMEDY}")
-            next_check = time.monotonic() + _POLL_SECONDS
+            next_check, kills = (
+                time.monotonic() + _POLL_SECONDS,
+                system.oom_kills() if kills is None else kills,
+            )
 
 
-def _death(code: int) -> Ending:
-    signal = system.signal_of(code)
+def death(code: int, stderr: str = "", is_memory_short: bool = False) -> Ending:
+    # MXNet catches a segmentation fault, and then aborts or exits.
+    signal = "SIGSEGV" if "Segmentation fault" in stderr else system.signal_of(code)
+    if (signal == "SIGKILL" and is_memory_short) or (signal == "SIGABRT" and "bad_alloc" in stderr):
+        predicate = f"ran out of memory, and was ended by {signal}. Use smaller sizes."
+        return Ending("out_of_memory", predicate, signal=signal, exit_code=code)
     if signal is None:
         return Ending("crashed", f"ended the process with exit status {code}.", exit_code=code)
     meaning = system.meaning_of(signal)

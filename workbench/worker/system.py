@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import marshal
 import os
 import signal
 import subprocess
@@ -26,6 +27,39 @@ _MEANINGS = {
 
 def meaning_of(signal_name: str) -> str | None:
     return _MEANINGS.get(signal_name)
+
+
+def oom_kills() -> int:
+    """How many processes the system has killed for want of memory, where it says."""
+    with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
+        return sum(int(line.split()[1]) for line in counters if line.startswith("oom_kill "))
+    return 0
+
+
+def in_a_copy(work: Any, relay: Any) -> int:
+    """Calls `work(send)` in a fork, where that is safe, and returns the fork's exit code. Only
+    whole messages reach `relay`, however the fork dies."""
+    if sys.platform != "linux":
+        work(relay)
+        return 0
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            with open(writing, "wb") as pipe:
+
+                def send(message: bytes) -> None:
+                    marshal.dump(message, pipe)
+                    pipe.flush()
+
+                work(send)
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as messages, contextlib.suppress(EOFError):
+        while True:
+            relay(marshal.load(messages))
+    _, status = os.waitpid(pid, 0)
+    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
 if sys.platform == "win32":

@@ -19,7 +19,7 @@ function Check({ label, title, checked, changes }: CheckProps) {
 }
 
 interface OptionProps {
-  name: "automatic" | "training" | "gradients";
+  name: "automatic" | "training" | "gradients" | "unchecked";
   label: string;
   title?: string;
 }

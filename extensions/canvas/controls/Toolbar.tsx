@@ -4,6 +4,13 @@ import { FeedPicker } from "./FeedPicker";
 import { FileMenus } from "./FileMenus";
 import { Option } from "./Option";
 
+const BACKENDS = {
+  engine: "Engine",
+  torch: "PyTorch",
+  onnxruntime: "ONNX Runtime",
+  mxnet: "MXNet",
+};
+
 export function Toolbar() {
   const kernel = useKernel();
   const status = useTrait("status");
@@ -19,7 +26,7 @@ export function Toolbar() {
         <Button
           icon="stop"
           title="Stop"
-          disabled={!status.isRunning && !status.isTraining}
+          disabled={!status.isRunning && !status.isTraining && status.errand !== "busy"}
           onClick={order("stop")}
         />
         <Button icon="step" title="Run one more layer (S)" onClick={order("run", { mode: "step" })}>
@@ -38,6 +45,17 @@ export function Toolbar() {
         value={status.device}
         onChange={(device) => kernel.order("options", { device })}
       />
+      <select
+        aria-label="Backend"
+        value={status.backend}
+        onChange={({ target }) => kernel.order("options", { backend: target.value })}
+      >
+        {Object.entries(BACKENDS).map(([name, title]) => (
+          <option key={name} value={name}>
+            {title}
+          </option>
+        ))}
+      </select>
       <span className="wb-group">
         Input
         <FeedPicker names={Object.keys(status.feeds)} label="Input data" />

@@ -9,7 +9,7 @@ export function NetworkPane() {
   const kernel = useKernel();
   const { initializers } = useTrait("catalog");
   const { boxes, parameters } = useTrait("graph");
-  const { init, seed, path, isSaved } = useTrait("status");
+  const { init, seed, path, python, isSaved } = useTrait("status");
   const layers = boxes.filter((box) => !isInput(box)).length;
   const redrawing = { control: "text", hint: "Changing it draws all weights afresh" } as const;
   return (
@@ -35,6 +35,18 @@ export function NetworkPane() {
         onCommit={(text) => kernel.order("initialise", { init, seed: text })}
       />
       <h4>Run</h4>
+      <FieldControl
+        field={{
+          key: "python",
+          label: "interpreter",
+          value: python,
+          control: "text",
+          placeholder: "this kernel's",
+          hint: "The path of a Python that has the backend",
+        }}
+        onCommit={(text) => kernel.order("options", { python: text })}
+      />
+      <Option name="unchecked" label="Send layers that have problems too" />
       <Option name="gradients" label="Find gradients" title="Of the sum of the outputs" />
       <Option name="training" label="Training mode" title="For Dropout and BatchNorm" />
       <Pause list="conditions" item="nan" label="Pause at the first NaN" />

@@ -1,3 +1,4 @@
+import { useId } from "react";
 import { Button } from "../controls/Button";
 import { useAnswer, useKernel, useTicks, useTrait } from "../kernel";
 import type { Finding } from "../state";
@@ -29,6 +30,7 @@ export function Report({ lit, onPick }: Props) {
         {!isRunning && isStale && <small>edited since</small>}
         {!isRunning && !isStale && isSound && <small>nothing wrong found</small>}
       </div>
+      {results && !isRunning && <Errands />}
       {remark && <p className="wb-remark">{remark}</p>}
       <div className={isStale ? "wb-stale" : ""}>
         {failure && (
@@ -83,6 +85,53 @@ function Progress() {
       <progress value={at?.layer ? at.done + 0.5 : undefined} max={at?.total} />
       <span>{at?.layer ? `Running ${at.layer} (${at.done + 1} of ${at.total})` : "Starting…"}</span>
       {device !== "cpu" && ticks > 4 && <small>A GPU's kernels compile on first use</small>}
+    </>
+  );
+}
+
+const ERRANDS = {
+  Compare: "With the engine, or with the run before",
+  Shrink: "To the smallest network that goes wrong in the same way",
+  Report: "Write a script that reproduces this, and a bug report",
+};
+
+function Errands() {
+  const kernel = useKernel();
+  const { errand } = useTrait("status");
+  const ticks = useTicks(errand === "busy" ? 300 : undefined);
+  const state = useAnswer<{ text: string; picture: string | null } | null>(
+    "errand_state",
+    errand && {},
+    [ticks, errand],
+  )?.value;
+  const picture = useId();
+  return (
+    <>
+      <span className="wb-errands">
+        {Object.entries(ERRANDS).map(([name, title]) => (
+          <Button
+            key={name}
+            title={title}
+            disabled={errand === "busy"}
+            onClick={() => kernel.order("errand", { name: name.toLowerCase() })}
+          >
+            {name}
+          </Button>
+        ))}
+      </span>
+      {state && (
+        <p className="wb-remark wb-info">
+          {state.text}{" "}
+          {state.picture && (
+            <Button className="wb-outlined" popoverTarget={picture}>
+              Show the difference
+            </Button>
+          )}
+          {state.picture && (
+            <img id={picture} popover="auto" src={state.picture} alt="The difference" />
+          )}
+        </p>
+      )}
     </>
   );
 }

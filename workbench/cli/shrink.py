@@ -1,0 +1,52 @@
+"""Shrink a failing network or script to the smallest that fails in the same way."""
+
+import argparse
+import json
+
+from workbench.cli import run
+from workbench.experiments.comparison import compare
+from workbench.experiments.shrink import shrink
+from workbench.formats.files import save
+from workbench.isolation import isolate
+from workbench.views.text import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    run.add_subject(parser)
+    parser.add_argument("--budget", metavar="SECONDS", type=float, default=60)
+    parser.add_argument("--output", "-o", metavar="FILE", help="save the smallest network")
+    parser.add_argument("--report", metavar="FOLDER", help="write repro.py and report.md")
+
+
+def execute(options: argparse.Namespace) -> int:
+    subject: object
+    if options.file.lower().endswith(".py"):
+        subject = isolate(
+            options.file, options.python, options.timeout, args=options.passed_on, stream=False
+        )
+    else:
+        subject = first = run.run_subject(options)
+        if not first.failure and (options.backend, options.device) != ("engine", "cpu"):
+            plain = {"backend": "engine", "device": "cpu", "python": None}
+            found = compare(first, run.run_subject(argparse.Namespace(**vars(options) | plain)))
+            subject = found if found.verdict == "bug" else first
+    result = shrink(subject, budget=options.budget)
+    if options.output and result.network:
+        save(result.network, options.output)
+    report = result.report(options.report) if options.report else None
+    if options.json:
+        fields = {
+            key: getattr(result, key) for key in ("boundary", "tries", "is_complete", "source")
+        }
+        fields |= {
+            "layers": result.network and [*result.network.layers],
+            "reproduced": report and report.reproduced,
+        }
+        print(
+            json.dumps(
+                fields | {"inputs": {name: x.shape for name, x in result.inputs.items()}}, indent=2
+            )
+        )
+    else:
+        print(printable(f"{result!r}\n{report or ''}".strip()))
+    return 1

@@ -1,0 +1,283 @@
+"""`compare`: where two runs part, and which is off.
+
+The referee is the engine in float64. It is given each side's own inputs to a layer, so that a
+small difference which later layers magnify is never taken for a bug.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from workbench.diagnose.trace import Trace
+from workbench.engine import dtypes
+from workbench.engine.devices import HostArray
+from workbench.errors import WorkbenchError
+from workbench.graph.parameters import thaw
+from workbench.graph.structure import LayerNode
+from workbench.reports import Expectation
+from workbench.runs import Run, record_of
+from workbench.worker import recorder
+from workbench.worker.outside import TITLES
+from workbench.worker.records import Record, Settings
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Verdict = Literal["same", "rounding", "bug"]
+
+_MOST_SECONDS = 60
+_SENSITIVITY = 100  # times what rounding a layer's inputs does to its result
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def _tolerance(*types: dtypes.DType) -> float:
+    """Beside a tensor's largest value. Its narrowest type decides."""
+    widths = [dtype.itemsize for dtype in types if dtypes.is_float(dtype)]
+    return {8: 1e-9, 4: 1e-3}.get(min(widths), 3e-2) if widths else 0.0
+
+
+@np.errstate(all="ignore")
+def distance(a: HostArray, b: HostArray) -> float:
+    """The largest difference, as a share of the largest value. A stray NaN is infinitely far."""
+    if a.size != b.size or a.squeeze().shape != b.squeeze().shape:
+        return math.inf
+    a, b = (x.ravel().astype(np.float64) for x in (a, b))
+    is_finite = np.isfinite(a) & np.isfinite(b)
+    if not np.array_equal(a[~is_finite], b[~is_finite], equal_nan=True):
+        return math.inf
+    a, b = a[is_finite], b[is_finite]
+    gap = np.abs(a - b).max(initial=0)
+    return float(gap / max(np.abs(a).max(), np.abs(b).max())) if gap else 0.0
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    runs: tuple[Run, Run]
+    verdict: Verdict  # "bug" is any difference that rounding does not explain
+    first_divergence: str | None  # the layer
+    message: str
+    errors: Mapping[str, float]  # by layer: the largest difference, as a share of the largest value
+    off: Run | None = None  # the one that the referee finds wrong
+
+    def plot(self, layer: str | None = None) -> "Figure":
+        """The error by layer, and a map of the difference in one: by default where they part."""
+        from workbench.views import differences
+
+        layer = layer or self.first_divergence or next(reversed(list(self.errors)), None)
+        pair = [run[layer] for run in self.runs] if layer and layer in self.errors else []
+        return differences.figure(self.message, self.errors, layer, pair)
+
+    def __repr__(self) -> str:
+        return f"{self.verdict}: {self.message}"
+
+    def _repr_png_(self) -> bytes:
+        return self.plot()._repr_png_()  # type: ignore[attr-defined]
+
+
+def compare(run_a: Run, run_b: Run) -> Comparison:
+    """Two runs that differ in device, backend, version or a layer. Layers are matched by name."""
+    if not isinstance(run_a, Run) or not isinstance(run_b, Run):
+        raise WorkbenchError("compare takes two runs, as wb.run gives them.")
+    runs, (a, b) = (run_a, run_b), (Trace(record_of(run)) for run in (run_a, run_b))
+    names, shared = (
+        _names(a.record, b.record),
+        [x for x in a.record.finished if x.name in b.position],
+    )
+    if not shared and not (run_a.failure or run_b.failure):
+        raise WorkbenchError(
+            "The runs have no layer name in common, so there is nothing to compare."
+        )
+    errors = {node.name: _error(a, b, node) for node in shared}
+
+    def result(
+        verdict: Verdict, layer: str | None, message: str, off: Run | None = None
+    ) -> Comparison:
+        return Comparison(runs, verdict, layer, message, errors, off)
+
+    apart = [
+        x
+        for x in shared
+        if errors[x.name]
+        > _tolerance(*(t.summary(t.snapshot.nodes[x.name].activation).dtype for t in (a, b))) / 10
+    ]
+    deadline, reason = time.monotonic() + _MOST_SECONDS, "rounding, which later layers may magnify"
+    for node in apart:
+        if time.monotonic() > deadline:
+            reason += f' (the referee stopped at "{node.name}", after {_MOST_SECONDS} s)'
+            break
+        gap = f'They part at "{node.name}" ({node.layer.label}), {_amount(errors[node.name])}.'
+        if node is apart[0] and (change := _change(a, b, node)):
+            return result("bug", node.name, f"{gap} That is no rounding: {change}.")
+        if _draws(a.record, node):
+            reason = f'rounding, and the random numbers that "{node.name}" draws'
+            continue
+        faults = [_fault(trace, node.name) for trace in (a, b)]
+        if any(faults):
+            said = [
+                f"{name} is {f'off {_amount(fault)}' if fault else 'right'}"
+                for name, fault in zip(names, faults, strict=True)
+            ]
+            return result(
+                "bug",
+                node.name,
+                f"{gap} Against float64, {said[0]} and {said[1]}.",
+                runs[faults[1] > faults[0]],
+            )
+        if a.snapshot.module and errors[node.name] > 0.05:
+            return result(
+                "bug", node.name, f"{gap} No referee can run a module; see wb.from_torch."
+            )
+    if bool(run_a.failure) != bool(run_b.failure):
+        side = int(bool(run_b.failure))
+        failure: Any = runs[side].failure
+        return result("bug", failure.layer, f"Only {names[side]} fails. {failure}", runs[side])
+    for layer, name, error in _gradient_errors(runs, a.record) if not apart else ():
+        return result(
+            "bug",
+            layer,
+            f'The values agree, but the gradients of "{name}" differ {_amount(error)}.',
+        )
+    if not (worst := max(errors.values(), default=0)):
+        return result("same", None, f"All {len(errors):,} layers that both ran are exactly equal.")
+    return result(
+        "rounding",
+        apart[0].name if apart else None,
+        f"They differ {_amount(worst)} at most. That is {reason}.",
+    )
+
+
+def _amount(error: float) -> str:
+    return (
+        f"by {error:.2g} of the largest value"
+        if math.isfinite(error)
+        else "in shape, or in NaN or Inf"
+    )
+
+
+def _names(a: Record, b: Record) -> list[str]:
+    for about in (
+        lambda x: TITLES.get(x.backend, "the engine"),
+        lambda x: f"the {x.device.upper()}",
+    ):
+        if about(a.settings) != about(b.settings):
+            return [about(a.settings), about(b.settings)]
+    return ["the first run", "the second run"]
+
+
+def _values(trace: Trace, name: str) -> HostArray | None:
+    return trace.values(name, most=math.inf)
+
+
+def _error(a: Trace, b: Trace, node: LayerNode) -> float:
+    pairs = zip(node.outputs, b.snapshot.nodes[node.name].outputs, strict=False)
+    arrays = ((_values(a, mine), _values(b, theirs)) for mine, theirs in pairs if mine and theirs)
+    return max((distance(x, y) for x, y in arrays if x is not None and y is not None), default=0.0)
+
+
+def _change(a: Trace, b: Trace, node: LayerNode) -> str | None:
+    """How the two runs were asked for different things at this layer."""
+    other = b.snapshot.nodes[node.name]
+    if node.layer != other.layer:
+        return "the two networks give that layer different arguments"
+    if [*map(a.name, node.sources)] != [*map(b.name, other.sources)]:
+        return "the two networks feed it from different layers"
+    for name in a.reads(node):
+        if name not in a.snapshot.producers and name in b.reads(other):
+            x, y = (_values(trace, name) for trace in (a, b))
+            if (
+                x is not None
+                and y is not None
+                and distance(x, y) > _tolerance(x.dtype, y.dtype) / 100
+            ):
+                return f'the runs have different values for "{name}"'
+    if a.record.settings.training != b.record.settings.training:
+        return "only one run is in training mode"
+    return None
+
+
+def _draws(record: Record, node: LayerNode) -> bool:
+    drops = record.settings.training and (
+        node.layer.label == "Dropout" or vars(node.layer).get("dropout")
+    )
+    return bool(drops) or node.layer.label.startswith(_RANDOM)
+
+
+def refereed(trace: Trace, layer: str, jitter: float = 0) -> HostArray | None:
+    """What a layer should have given, on the values that it was given."""
+    node, random = trace.snapshot.nodes[layer], np.random.default_rng(0)
+    if trace.snapshot.module:
+        return None
+    values: dict[str, Any] = {name: _values(trace, name) for name in node.sources}
+    if any(x is None for x in values.values()):
+        return None
+    for name, x in values.items() if jitter else ():
+        if dtypes.is_float(x.dtype) and name not in trace.snapshot.parameters:
+            values[name] = np.asarray(
+                x.astype(np.float64) * random.uniform(1 - jitter, 1 + jitter, x.shape)
+            )
+    given = trace.record.settings
+    settings = Settings(
+        precision=np.dtype(np.float64),
+        training=given.training,
+        seed=given.seed,
+        timeout=_MOST_SECONDS,
+    )
+    key: Any = ("value", node.activation)
+    return recorder.record(trace.snapshot.alone(node, values), settings, only=key).tensors.kept.get(
+        key
+    )
+
+
+def _fault(trace: Trace, layer: str) -> float:
+    """How far a layer is from the referee, or 0 if rounding explains it."""
+    node = trace.snapshot.nodes[layer]
+    actual, expected = _values(trace, node.activation), refereed(trace, layer)
+    if actual is None or expected is None:
+        return 0.0
+    allowed = _tolerance(actual.dtype, *(trace.summary(name).dtype for name in node.sources))
+    with np.errstate(all="ignore"):
+        error = distance(actual, expected.astype(actual.dtype))
+    if error <= allowed:
+        return 0.0
+    shaken = refereed(trace, layer, jitter=allowed / 1e4) if math.isfinite(error) else None
+    return (
+        0.0 if shaken is not None and error <= _SENSITIVITY * distance(shaken, expected) else error
+    )
+
+
+def _gradient_errors(runs: tuple[Run, Run], record: Record) -> Iterator[tuple[str, str, float]]:
+    """From the last layer back. Those near zero throughout are noise on both sides."""
+    a, b = (run.gradients for run in runs)
+    if not a or not b or any(_draws(record, node) for node in record.finished):
+        return
+    largest = max(
+        (
+            max(x.max, -x.min)
+            for (role, _), x in record.summaries.items()
+            if role == "gradient" and x.size
+        ),
+        default=0,
+    )
+    for node in reversed(record.finished):
+        for name in Trace(record).reads(node):
+            if name in a and name in b and name not in record.snapshot.producers:
+                is_noise = (
+                    np.abs([a[name], b[name].reshape(a[name].shape)]).max(initial=0)
+                    < 1e-4 * largest
+                )
+                if not is_noise and (error := distance(a[name], b[name])) > 0.05:
+                    yield node.name, name, error
+
+
+def expectation_of(run: Run) -> Expectation | None:
+    """The outputs of the same network on the engine in float64."""
+    record = record_of(run)
+    settings = Settings(precision=np.dtype(np.float64), training=record.settings.training)
+    referee = Run(recorder.record(record.snapshot, replace(settings, seed=record.settings.seed)))
+    return (
+        {name: thaw(x) for name, x in referee.outputs.items()} if referee.status == "ok" else None
+    )

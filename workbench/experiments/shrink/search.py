@@ -1,0 +1,52 @@
+"""The search itself. There is one order of "simpler" and one gate; passes only propose."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+Case = TypeVar("Case")
+
+
+class Search(Generic[Case]):
+    def __init__(
+        self,
+        first: Case,
+        size: Callable[[Case], Any],
+        fails: Callable[[Case], bool],
+        deadline: float,
+        on_try: Callable[["Search[Case]"], None],
+    ) -> None:
+        self.history = [first]  # each fails, and is simpler than the one before
+        self.tries = 0
+        self.deadline = deadline
+        self._size, self._fails, self._on_try = size, fails, on_try
+
+    @property
+    def best(self) -> Case:
+        return self.history[-1]
+
+    def run(self, passes: Sequence[Callable[[Case], Iterable[Case]]]) -> bool:
+        """Until no pass gets any further. Returns False if time ran out first."""
+        count = 0
+        while count < len(self.history):
+            count = len(self.history)
+            for propose in passes:
+                while any(map(self._consider, propose(self.best))):
+                    pass
+        return time.monotonic() < self.deadline
+
+    def _consider(self, case: Case) -> bool:
+        if time.monotonic() > self.deadline or not self._size(case) < self._size(self.best):
+            return False
+        self.tries += 1
+        if is_kept := self._fails(case):
+            self.history.append(case)
+        self._on_try(self)
+        return is_kept
+
+
+def smaller_numbers(number: int) -> list[int]:
+    """Boldest first. Taking off an eighth and not 1 keeps the search short near a threshold."""
+    size = abs(number)
+    sizes = dict.fromkeys([1, 2, size // 2, size - max(size // 8, 1)])
+    return [n if number > 0 else -n for n in sizes if 0 < n < size]

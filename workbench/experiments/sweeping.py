@@ -1,0 +1,172 @@
+"""`sweep`: one run for each cell of a grid."""
+
+import inspect
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from workbench import pickling, runs
+from workbench.errors import WorkbenchError
+from workbench.experiments import progress
+from workbench.formats.inputs import patterned
+from workbench.graph.network import Network
+from workbench.views import colours, markup
+from workbench.views.text import printable
+from workbench.wording import quoted
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_CELLS, _MOST_WORKERS = 100_000, 4
+_RUN_OPTIONS = [*inspect.signature(runs.run).parameters][2:]
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """`rows` has each cell's values with its `status`, `layer`, `signal`, `message` and `seconds`.
+
+    The status is a Run's, or "refused" where building or checking the network raised an error.
+    """
+
+    grid: Mapping[str, Sequence[Any]]
+    rows: list[dict[str, Any]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def plot(self) -> "Figure":
+        """A pass/fail map, with the grid's last key across and the others down."""
+        from workbench.views import differences
+
+        *down, across = (
+            [f"{key}={value}" for value in values] for key, values in self.grid.items()
+        )
+        labels = [", ".join(parts) for parts in itertools.product(*down)]
+        return differences.pass_map(labels, across, [row["status"] for row in self.rows])
+
+    def _table(self) -> list[list[str]]:
+        keys = [*self.grid, "status", "message"]
+        return [keys, *([str(row[key]) for key in keys] for row in self.rows)]
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        return printable(
+            "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        )
+
+    def _repr_html_(self) -> str:
+        titles, *table = self._table()
+        rows = [
+            markup.row(
+                *map(markup.escaped, row),
+                style="" if row[-2] == "ok" else f"background-color:{colours.ERROR}30",
+            )
+            for row in table[:500]
+        ]
+        gap = [markup.gap_row(len(table) - len(rows))] * (len(table) > len(rows))
+        return markup.frame(markup.table(list(map(markup.escaped, titles)), rows + gap))
+
+
+def sweep(
+    build: Callable[..., Any],
+    grid: Mapping[str, Iterable[Any]],
+    executor: Any = None,
+    **options: Any,
+) -> Sweep:
+    """Runs `build(**cell)` for each combination of the grid's values. A crash costs one cell.
+
+    `build` returns (network, inputs), or a network, which gets random input. Keys that `wb.run`
+    takes, such as device, backend and python, go to it, and so do `options`. `executor` is any
+    `concurrent.futures` executor, or a Dask client.
+    """
+    if (
+        not isinstance(grid, Mapping)
+        or not grid
+        or any(isinstance(x, str) or not isinstance(x, Iterable) for x in grid.values())
+    ):
+        raise WorkbenchError(
+            'A grid gives a list for each key, as in {"size": [1, 8], "device": ["cpu"]}.'
+        )
+    lists = {key: list(values) for key, values in grid.items()}
+    cells = [
+        dict(zip(lists, x, strict=True))
+        for x in itertools.islice(itertools.product(*lists.values()), _MOST_CELLS + 1)
+    ]
+    if not 0 < len(cells) <= _MOST_CELLS:
+        raise WorkbenchError(f"A grid must have from 1 to {_MOST_CELLS:,} cells.")
+    formals = inspect.signature(build).parameters
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in formals.values())
+    own = [key for key in lists if key in formals or (takes_any and key not in _RUN_OPTIONS)]
+    if unknown := {*lists, *options}.difference(own, _RUN_OPTIONS):
+        raise WorkbenchError(f"Neither the function nor wb.run takes {quoted(sorted(unknown))}.")
+    pool = executor or ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS))
+    jobs = (
+        (
+            build,
+            {key: cell[key] for key in own},
+            options | {k: v for k, v in cell.items() if k in _RUN_OPTIONS},
+        )
+        for cell in cells
+    )
+    futures = [
+        pool.submit(_run_pickled, pickling.dumps(job)) if executor else pool.submit(_run_cell, *job)
+        for job in jobs
+    ]
+    rows: list[dict[str, Any]] = []
+    try:
+        with progress.line() as show:
+            for cell, future in zip(cells, futures, strict=True):
+                rows.append(cell | future.result())
+                show(f"Sweeping: {len(rows):,} of {len(cells):,}")
+    except KeyboardInterrupt:
+        rows += (cell | _row("cancelled") for cell in cells[len(rows) :])
+    finally:
+        for future in futures:
+            future.cancel()
+        if not executor:
+            pool.shutdown(wait=False)
+    return Sweep(lists, rows)
+
+
+def _row(status: str, message: str = "", **more: Any) -> dict[str, Any]:
+    return {
+        "status": status,
+        "layer": None,
+        "signal": None,
+        "message": message,
+        "seconds": 0.0,
+    } | more
+
+
+def _run_pickled(job: bytes) -> dict[str, Any]:
+    """Pickled by us, since a process pool cannot send a notebook's functions."""
+    return _run_cell(*pickle.loads(job))
+
+
+def _run_cell(
+    build: Callable[..., Any], arguments: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    try:
+        made = build(**arguments)
+        if isinstance(made, Network):
+            made = made, {spec.name: patterned(made, spec, "random") for spec in made.graph.inputs}
+        run = made if isinstance(made, runs.Run) else runs.run(*made, **options)
+    except Exception as error:
+        return _row("refused", str(error) if isinstance(error, WorkbenchError) else repr(error))
+    if failure := run.failure:
+        return _row(
+            run.status,
+            failure.message,
+            layer=failure.layer,
+            signal=failure.signal,
+            seconds=run.seconds,
+        )
+    return _row(run.status, str(next(iter(run.findings), "")), seconds=run.seconds)

@@ -1,0 +1,79 @@
+"""How two runs differ, and how a sweep went, as figures."""
+
+import textwrap
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from workbench.engine.devices import HostArray
+from workbench.views import colours, pictures
+from workbench.views.figures import Plot
+from workbench.views.text import printable
+
+_FLOOR, _CEILING = 1e-17, 10
+_MOST_LABELS = 30
+
+
+def figure(
+    message: str, errors: Mapping[str, float], layer: str | None, pair: Sequence[HostArray]
+) -> Figure:
+    plot = Plot(figsize=(9.6, 4.2), layout="constrained")
+    plot.suptitle(
+        textwrap.fill(printable(message), 125, max_lines=3),
+        x=0.01,
+        ha="left",
+        size=10,
+        parse_math=False,
+    )
+    left, right = plot.subplots(1, 2)
+    names, heights = list(errors), np.clip(list(errors.values()), _FLOOR, _CEILING)
+    left.plot(heights, ".-", color=colours.ACCENT)
+    left.set(yscale="log", ylim=(_FLOOR / 3, _CEILING * 3))
+    left.set_title("Largest difference ÷ largest value (lowest: equal)", size=9, loc="left")
+    ticks = range(0, len(names), -(-len(names) // _MOST_LABELS) or 1)
+    left.set_xticks(
+        ticks, [printable(names[at])[-18:] for at in ticks], rotation=90, parse_math=False
+    )
+    left.tick_params(labelsize=7)
+    left.spines[["top", "right"]].set_visible(False)
+    right.set_axis_off()
+    arrays = [x for x in map(pictures.numbers, pair) if x is not None]
+    if layer is not None and layer in errors:
+        left.axvline(names.index(layer), color=colours.GREY, linestyle=":")
+    if len(arrays) == 2 and arrays[0].shape == arrays[1].shape:
+        with np.errstate(all="ignore"):
+            gap = np.where(arrays[0] == arrays[1], 0, arrays[0] - arrays[1])
+        peak = pictures.peak_of(gap)
+        right.imshow(
+            pictures.pixels_of(pictures.mosaic(gap, 440, 330, 40), peak),
+            aspect="auto",
+            interpolation="nearest",
+        )
+        title = f'First − second in "{printable(str(layer))[-30:]}": ±{peak:.2g}, black is equal'
+        right.set_title(title, size=9, loc="left", parse_math=False)
+    return plot
+
+
+def pass_map(rows: Sequence[str], columns: Sequence[str], statuses: Sequence[str]) -> Figure:
+    size = (3 + 0.9 * min(len(columns), 12), 1.2 + 0.32 * min(len(rows), 40))
+    plot = Plot(figsize=size, layout="constrained")
+    axes, grid = plot.add_subplot(), np.reshape(statuses, (len(rows), len(columns)))
+    tones = {"ok": colours.RAMP[3], "refused": colours.GREY}
+    axes.imshow(
+        [[colours.rgba(tones.get(x, colours.ERROR)) for x in row] for row in grid], aspect="auto"
+    )
+    for (y, x), status in np.ndenumerate(grid) if grid.size <= 400 else ():
+        axes.text(
+            x, y, status, ha="center", va="center", size=8, color="k" if status == "ok" else "w"
+        )
+    axes.set_xticks(
+        range(len(columns)),
+        [printable(x)[-28:] for x in columns],
+        rotation=30,
+        ha="right",
+        size=8,
+        parse_math=False,
+    )
+    axes.set_yticks(range(len(rows)), [printable(x)[-48:] for x in rows], size=8, parse_math=False)
+    return plot
