@@ -30,7 +30,9 @@ lint: $(VENV)/.test
 	cd extensions && export PATH="$(abspath $(BIN)):$$PATH" && npm ci $(QUIET_NPM) && npm run lint
 
 # Where these two are set, they make NumPy's matrix products 1.7× slower.
-bench: $(VENV)/.test
+bench: $(VENV)/.test  ## ARGS name the modules of benchmarks/ to run.
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	sh tests/support/get_browser.sh $(VENV)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

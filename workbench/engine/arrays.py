@@ -73,9 +73,18 @@ def pad_constant(x: Array, widths: Sequence[tuple[int, int]], value: Any = 0) ->
     if not any(map(any, widths)):
         return x
     shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
-    padded = xp.full(shape, value, x.dtype)
+    padded = xp.empty(shape, x.dtype)
+    for axis, (before, after) in enumerate(widths):
+        padded[along(axis, slice(before))] = padded[
+            along(axis, slice(shape[axis] - after, None))
+        ] = value
     padded[_inside(x.shape, widths)] = x
     return padded
+
+
+def masked(values: Array, keep: Array) -> Array:
+    """`where(keep, values, 0)` without a branch for each value, which is several times faster."""
+    return (values.view(f"i{values.itemsize}") * keep).view(values.dtype)
 
 
 def checked_indices(indices: Array, size: int) -> Array:

@@ -96,14 +96,17 @@ class Window:
         widths = [(0, 0)] * (x.ndim - len(margins)) + [(max(0, b), a) for b, a in margins]
         return pad_constant(x, widths, value)
 
-    def taps(self) -> Iterator[tuple[Any, ...]]:
-        """For each kernel cell, the subscript of what it sees in the padded image: (..., *grid)."""
+    def slices(self) -> list[list[slice]]:
+        """For each axis, what each kernel position along it sees in the padded image."""
         axes = zip(self.grid, self.kernel, self.strides, self.dilations, strict=True)
-        choices = [
+        return [
             [slice(k * dilation, k * dilation + count * stride, stride) for k in range(kernel)]
             for count, kernel, stride, dilation in axes
         ]
-        return ((..., *slices) for slices in itertools.product(*choices))
+
+    def taps(self) -> Iterator[tuple[Any, ...]]:
+        """For each kernel cell, the subscript of what it sees in the padded image: (..., *grid)."""
+        return ((..., *slices) for slices in itertools.product(*self.slices()))
 
     def patches(self, x: Array) -> Array:
         """(N, C, *image) as a view of shape (N, C, *kernel, *grid)."""

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -45,6 +46,17 @@ class Draw:
             return np.require(values, self.dtype, ["C", "O"])
 
 
+_draws: weakref.WeakValueDictionary[Any, Draw] = weakref.WeakValueDictionary()
+
+
+def shared(draw: Draw) -> Draw:
+    """One object for equal draws, by which runs and workers know that they have it already."""
+    try:
+        return _draws.setdefault(tuple(vars(draw).values()), draw)
+    except TypeError:  # its initialiser holds an array
+        return draw
+
+
 Frozen: TypeAlias = HostArray | Draw  # never changes, so runs and workers share it
 
 
@@ -65,7 +77,7 @@ def thaw(frozen: Frozen) -> HostArray:
     return frozen.make()
 
 
-def _same_bits(a: HostArray, b: HostArray) -> bool:
+def same_bits(a: HostArray, b: HostArray) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.dtype.kind in "Oc":
@@ -83,7 +95,7 @@ class Parameters(MutableMapping[str, HostArray]):
         self._lent: dict[str, HostArray] = {}  # the user may be holding these
 
     def expect(self, draws: Iterable[Draw]) -> None:
-        self._draws = {draw.name: draw for draw in draws}
+        self._draws = {draw.name: shared(draw) for draw in draws}
         self._frozen = self._draws | self._frozen
 
     def misfits(self) -> Iterator[tuple[Draw, Frozen]]:
@@ -97,7 +109,7 @@ class Parameters(MutableMapping[str, HostArray]):
             wanted = list(self._frozen if names is None else names)
             for name in self._lent.keys() & wanted:
                 frozen = self._frozen[name]
-                if isinstance(frozen, Draw) or not _same_bits(self._lent[name], frozen):
+                if isinstance(frozen, Draw) or not same_bits(self._lent[name], frozen):
                     self._frozen[name] = freeze(self._lent[name].copy())
             return {name: self._frozen[name] for name in wanted}
 

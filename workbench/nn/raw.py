@@ -12,9 +12,11 @@ import numpy as np
 import onnx
 
 from workbench.engine import bodies, dtypes, nodes
+from workbench.engine.devices import HostArray
 from workbench.graph.arguments import plain
 from workbench.graph.layer import Layer
 from workbench.graph.lowering import OPSET, Lowering
+from workbench.graph.parameters import freeze
 from workbench.graph.specs import Mismatch, Spec
 from workbench.wording import listed, suggestion
 
@@ -50,7 +52,7 @@ class Op(Layer):
         **keywords: Any,
     ) -> None:
         given = {**(attributes or {}), **keywords}
-        given = {k: v if isinstance(v, np.ndarray) else plain(v) for k, v in given.items()}
+        given = {k: _frozen(v) if isinstance(v, np.ndarray) else plain(v) for k, v in given.items()}
         if opset is None:
             opset = 1 if domain else _first_opset(str(op_type), given)
         if outputs is None:
@@ -184,7 +186,9 @@ class Op(Layer):
         )
 
     def _node(self, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> nodes.Node:
-        return nodes.Node(self.op_type, inputs, outputs, self.attributes, self.opset, self.domain)
+        return nodes.Node(
+            self.op_type, inputs, outputs, dict(self.attributes), self.opset, self.domain
+        )
 
     def lower(self, g: Lowering, *inputs: Spec) -> Sequence[str]:
         g.nodes.append(self._node(tuple(x.name for x in inputs), g.outputs))
@@ -195,6 +199,10 @@ class Op(Layer):
             return op.opset, op.outputs, nodes.to_proto(op._node((), ()), op.name or "")
 
         return isinstance(other, Op) and essence(self) == essence(other)
+
+
+def _frozen(array: HostArray) -> HostArray:
+    return freeze(array.copy()) if array.flags.writeable else array
 
 
 def _tamed(x: Spec) -> Spec:

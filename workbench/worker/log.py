@@ -8,13 +8,13 @@ from workbench import memory
 from workbench.backends.engine import Step
 from workbench.wording import byte_size, quoted
 from workbench.worker import stacks, wire
-from workbench.worker.budget import Key
+from workbench.worker.budget import Key, make_room, size_of
 from workbench.worker.capture import Capture
 from workbench.worker.snapshot import Snapshot
 from workbench.worker.summary import Summary
 from workbench.worker.supervision import MEMORY_REMEDY, Ending, Failure
 
-_FLOOD_BYTES = 500_000
+_FLOOD_BYTES, _ROOM_STEP = 500_000, 1_000_000
 
 
 class Log:
@@ -40,6 +40,7 @@ class Log:
         self._backward = False
         self._written: Counter[str | None] = Counter()
         self._written_in_all = 0
+        self._received, self._room = 0, _ROOM_STEP
 
     def note(self, reply: wire.Reply) -> bool:
         """Returns whether the run has ended."""
@@ -56,6 +57,10 @@ class Log:
                     self.summaries[key] = Summary.from_json(reply["summary"])
                 if "value" in reply:
                     self.tensors[key] = reply["value"]
+                    self._received += size_of(reply["value"])
+                    if self._received > self._room:
+                        self._room = self._received + _ROOM_STEP
+                        make_room(self._room)
             case "finished":
                 self.finished.append(reply["layer"])
                 self._count_stderr()

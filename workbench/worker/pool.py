@@ -12,6 +12,8 @@ from workbench.worker.records import Settings
 
 _WARM = 2  # for the settings last used
 _MOST_IDLE = 6
+# Or else glibc gives each large array back to the system, and faults its pages in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 # Variables that libraries read once, on starting: after a change, a new worker is needed.
 _READ_AT_START = (
     "CUDA",
@@ -47,8 +49,9 @@ def _kind(settings: Settings) -> tuple[object, ...]:
 
 
 def start(settings: Settings) -> Worker:
+    tuning = _KEEP_FREED_MEMORY if settings.backend == "engine" else {}
     program = "network_program.py" if settings.backend == "engine" else "framework_program.py"
-    return Worker(_kind(settings), Child(program, settings.python, settings.env))
+    return Worker(_kind(settings), Child(program, settings.python, {**tuning, **settings.env}))
 
 
 def borrow(settings: Settings) -> Worker | None:
@@ -64,11 +67,11 @@ def give_back(worker: Worker | None, settings: Settings) -> None:
     """Takes back a worker that is still sound, and tops up the spares."""
     kind = _kind(settings)
     with _lock:
+        # Those of this kind go last, and a new spare before them, since it is still starting.
         warm = [other for other in _idle if other.kind == kind] + ([worker] if worker else [])
         if len(warm) < _WARM and settings.backend == "engine":  # a framework's outlives a crash
-            _idle.append(start(settings))
-        if worker:
-            _idle.append(worker)
+            warm.insert(0, start(settings))
+        _idle[:] = [other for other in _idle if other.kind != kind] + warm
         surplus = _idle[:-_MOST_IDLE]
         del _idle[:-_MOST_IDLE]
     for extra in surplus:

@@ -6,13 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from workbench import memory
 from workbench.backends.engine import Step, plan
 from workbench.engine.nodes import function_table
-from workbench.worker import outside, pool
-from workbench.worker.budget import Key, Tensors
+from workbench.worker import outside, pool, reuse
+from workbench.worker.budget import Key, Tensors, size_of
 from workbench.worker.job import Fetch, Job
 from workbench.worker.log import Log
 from workbench.worker.records import Record, Settings
@@ -32,22 +34,7 @@ def record(
     if settings.backend != "engine":
         return outside.record(snapshot, settings, cancel, only, on_layer)
     steps = plan(snapshot.graph, snapshot.analysis, settings.training)
-
-    def attempt(settings: Settings) -> tuple[Record, bool]:
-        start, tensors = time.perf_counter(), Tensors()
-        log, status, failure, output = exchange(
-            settings,
-            lambda worker: job_for(worker, snapshot, settings, steps, tensors.serial, only),
-            lambda worker: Log(snapshot, steps, worker.child.stderr, on_layer),
-            cancel,
-        )
-        tensors.keep(log.tensors)
-        tensors.was_dropped = settings.device != "cpu" and settings.env != blocking.env
-        finished = [snapshot.nodes[name] for name in log.finished]
-        rest: Any = (time.perf_counter() - start, *output, [*snapshot.notes, *log.notes()])
-        made = Record(snapshot, settings, status, failure, finished, log.summaries, tensors, *rest)
-        return made, log.is_cuda_fault or (status == "crashed" and log.accepted)
-
+    attempt = partial(_attempt, snapshot, steps, cancel, only, on_layer)
     blocking = replace(settings, env={**settings.env, **_BLOCKING})
     first, is_fault = attempt(settings)
     if settings.device == "cpu" or not is_fault or settings == blocking:
@@ -59,6 +46,53 @@ def record(
         return replace(second, settings=settings, notes=[*second.notes, note])
     note = "With CUDA_LAUNCH_BLOCKING=1 it did not fail, so an earlier layer may be to blame."
     return replace(first, notes=[*first.notes, note])
+
+
+def _attempt(
+    snapshot: Snapshot,
+    steps: Sequence[Step],
+    cancel: threading.Event | None,
+    only: Key | None,
+    on_layer: Callable[[str], None] | None,
+    settings: Settings,
+) -> tuple[Record, bool]:
+    """The record, and whether CUDA failed or the worker died."""
+    start, tensors = time.perf_counter(), Tensors()
+    stop = next(
+        (count for count, step in enumerate(steps, 1) if step.layer in settings.until), None
+    )
+    known = reuse.Known() if only else reuse.known(snapshot, settings, steps[:stop])
+    pending = [step for step in steps[:stop] if step.layer not in known.layers]
+
+    def request(worker: pool.Worker) -> Job:
+        job = job_for(worker, snapshot, settings, pending, tensors.serial, only)
+        keys: list[Key] = [("value", name) for step in pending for name in step.reads]
+        given = {key[1]: known.tensors[key] for key in keys if key in known.tensors}
+        room = job.recording_budget - sum(map(size_of, known.tensors.values()))
+        return replace(job, inputs={**job.inputs, **given}, recording_budget=room)
+
+    log, status, failure, output = exchange(
+        settings,
+        request,
+        lambda worker: Log(snapshot, steps, worker.child.stderr, on_layer),
+        cancel,
+    )
+    done = known.layers.union(log.finished)
+    finished = [snapshot.nodes[step.layer] for step in takewhile(lambda x: x.layer in done, steps)]
+    reached = {name for node in finished for name in (node.name, *node.outputs)}
+    summaries = {key: x for key, x in known.summaries.items() if key[1] in reached} | log.summaries
+    tensors.keep({key: x for key, x in known.tensors.items() if key in summaries} | log.tensors)
+    tensors.was_dropped = settings.device != "cpu" and not _is_replay(settings)
+    rest: Any = (time.perf_counter() - start, *output, [*snapshot.notes, *log.notes()])
+    status = "stopped" if stop and status == "ok" else status
+    made = Record(snapshot, settings, status, failure, finished, summaries, tensors, *rest)
+    if not only:
+        reuse.remember(made, steps)
+    return made, log.is_cuda_fault or (status == "crashed" and log.accepted)
+
+
+def _is_replay(settings: Settings) -> bool:
+    return _BLOCKING.items() <= settings.env.items()
 
 
 def exchange(
@@ -86,7 +120,7 @@ def exchange(
     ending = ending or log.announced
     assert ending is not None
     failure = None if ending.status in ("ok", "stopped") else log.failure(ending, stderr)
-    is_replay = _BLOCKING.items() <= settings.env.items()
+    is_replay = _is_replay(settings)
     # After a CUDA error only a new process is sure to work, and after a MemoryError a lean one.
     if is_replay or log.is_cuda_fault or (failure and ending.status != "error"):
         child.close()

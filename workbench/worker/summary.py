@@ -11,6 +11,7 @@ from workbench.engine.devices import Array, module_of, to_host
 
 _HOST_BLOCK = 1 << 16  # values at a time: their float64 copy stays in the processor's cache
 _DEVICE_BLOCK = 1 << 24
+_LONG, _ONES = 1 << 13, np.ones(_HOST_BLOCK, np.float32)
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,16 @@ def _block(xp: Any, values: Array) -> tuple[float, ...]:
             return 0, 0, nans, 0, 0, 0, 0
         low, high = float(values.min()), float(values.max())
     zeros = int(xp.count_nonzero(values == 0)) if low <= 0 <= high else 0
+    if (
+        values.dtype == np.float32
+        and values.size >= _LONG
+        and 1e-12 < max(-low, high) < 1e12
+        and xp is np
+    ):
+        mean = float(values @ _ONES[: values.size]) / values.size  # BLAS, and no copy
+        variance = float(values @ values) / values.size - mean * mean
+        if variance > mean * mean / 16:  # or else too much of it has cancelled
+            return values.size, zeros, nans, low, high, mean, math.sqrt(variance)
     wide, unit = values.astype(xp.float64), _unit(low, high)
     if unit != 1:
         wide /= unit

@@ -17,6 +17,8 @@ from workbench.engine.devices import HostArray
 
 Reply = dict[str, Any]
 
+# Another reply follows these before any layer runs, and each flush wakes two threads in the kernel.
+_UNHURRIED = ("tensor", "finished", "on host", "weights")
 END_OF_OUTPUT = b"\0\1end of run\1\0"  # follows a run's last byte on stdout and on stderr
 
 
@@ -44,7 +46,8 @@ def write(pipe: BufferedIOBase, **reply: Any) -> None:
     pipe.write(json.dumps(reply).encode() + b"\n")
     for array in arrays:
         pipe.write(_bytes_of(array))
-    pipe.flush()
+    if reply["event"] not in _UNHURRIED:
+        pipe.flush()
 
 
 def read(pipe: BufferedIOBase) -> Reply:

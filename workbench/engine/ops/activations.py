@@ -3,7 +3,7 @@
 import math
 
 from workbench.engine import registry
-from workbench.engine.arrays import as_matrix, axis_of, per_channel
+from workbench.engine.arrays import as_matrix, axis_of, masked, per_channel
 from workbench.engine.devices import Array, xp
 from workbench.engine.ops.arithmetic import erf, expm1
 from workbench.engine.ops.logic import where
@@ -12,7 +12,7 @@ from workbench.engine.registry import OWN_DOMAIN, composite, primitive
 from workbench.engine.tape import untraced
 
 
-@primitive([lambda dy, y, x: xp.where(x <= 0, 0, dy)])
+@primitive([lambda dy, y, x: masked(dy, ~(x <= 0))])
 def relu(x: Array) -> Array:
     return xp.maximum(x, 0)
 

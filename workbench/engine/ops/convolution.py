@@ -10,15 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from workbench.engine.arrays import along, per_channel
+from workbench.engine.arrays import along, as_matrix, move_axis, per_channel
 from workbench.engine.devices import Array, xp
 from workbench.engine.registry import Ints, composite
-from workbench.engine.tape import differentiable
+from workbench.engine.tape import Traced, differentiable
 from workbench.engine.windows import Window, paired, reach, split_padding
 from workbench.errors import WorkbenchError
 
 # Values unfolded at a time, since patches are K times the size of the image.
-_HOST_CHUNK, _DEVICE_CHUNK = 1 << 22, 1 << 26
+_HOST_CHUNK, _DEVICE_CHUNK = 1 << 20, 1 << 26
+_FEW_CELLS = 256  # in a grid, below which several samples share one product
 
 
 def _share(channels: int, window: Window) -> float:
@@ -72,6 +73,15 @@ def _weight_gradient(image: Array, grid: Array, window: Window, groups: int) -> 
 )
 def _correlate(image: Array, weight: Array, window: Window, groups: int) -> Array:
     grid = xp.empty((len(image), len(weight), *window.grid), image.dtype)
+    if groups == 1 < len(image) and 0 < math.prod(window.grid) < _FEW_CELLS:
+        filters = as_matrix(weight, 1)
+        for samples in _chunks(len(image), 4 * _share(image.shape[1], window)):
+            patches = move_axis(window.patches(image[samples]), 0, image.ndim - 1)
+            product = filters @ as_matrix(patches, image.ndim - 1)  # (M, C·K) by (C·K, N·L)
+            grid[samples] = product.reshape(len(weight), *patches.shape[image.ndim - 1 :]).swapaxes(
+                0, 1
+            )
+        return grid
     filters, result = _grouped_weight(weight, groups), _grouped_grid(grid, groups)
     for place, patches in _unfolded(image, window, groups):
         xp.matmul(filters, patches, out=result[place])
@@ -111,7 +121,11 @@ def _check_channels(x: Array, weight: Array, group: int, expected: int) -> None:
 
 
 def _with_bias(y: Array, bias: Array | None) -> Array:
-    return y if bias is None else y + per_channel(bias, y.ndim)
+    if isinstance(bias, Traced):
+        return y + per_channel(bias, y.ndim)
+    if bias is not None:
+        y += per_channel(bias, y.ndim).astype(y.dtype, copy=False)  # in place, unless it is traced
+    return y
 
 
 @composite()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.engine import dtypes
-from workbench.engine.arrays import mean, pad_constant
+from workbench.engine.arrays import along, masked, mean, pad_constant
 from workbench.engine.devices import Array, xp
 from workbench.engine.ops.arithmetic import abs_
 from workbench.engine.ops.reductions import reduce_max
@@ -15,11 +15,13 @@ from workbench.engine.windows import Window
 
 
 def _fold(combine: Any, x: Array, window: Window, neutral: Any) -> Array:
-    padded = window.pad(x, neutral)
-    first, *others = window.taps()
-    result = padded[first].copy()
-    for tap in others:
-        combine(result, padded[tap], out=result)
+    """One axis at a time, the outermost first, so that the slow strided pass has least to do."""
+    result = window.pad(x, neutral)
+    for axis, slices in enumerate(window.slices(), x.ndim - len(window.image)):
+        first, *others = (result[along(axis, part)] for part in slices)
+        result = combine(first, others.pop(0)) if others else first.copy()
+        for other in others:
+            combine(result, other, out=result)
     return result
 
 
@@ -46,10 +48,17 @@ def _winners(x: Array, peaks: Array, window: Window, column_major: bool = False)
 
 
 def _to_winners(dy: Array, peaks: Array, x: Array, window: Window) -> Array:
-    dx = xp.zeros(x.size, dy.dtype)
-    if x.size:
-        xp.add.at(dx, _winners(x, peaks, window).ravel(), dy.ravel())
-    return dx.reshape(x.shape)
+    padded, is_open = window.pad(x, -math.inf), xp.ones(peaks.shape, bool)
+    has_nan = bool((peaks != peaks).any())
+
+    def share(tap: Any) -> Array:
+        """That of the windows whose first maximum is at this kernel cell."""
+        seen = padded[tap]
+        wins = ((seen == peaks) | (seen != seen) if has_nan else seen == peaks) & is_open
+        xp.logical_xor(is_open, wins, out=is_open)
+        return masked(dy, wins)
+
+    return window.overlay(map(share, window.taps()), x.shape[:2], dy.dtype)
 
 
 @differentiable(_to_winners)
