@@ -19,4 +19,4 @@ dependencies:
   - tqdm>=4.66
   - pip
   - pip:
-      - --editable .  # also brings gguf and onnx, of which conda-forge may lack a recent enough build
+      - --editable .[lab]  # also brings onnx and the like, where conda-forge may lack a recent build

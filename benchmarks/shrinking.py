@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,12 +12,15 @@ from pathlib import Path
 import workbench as wb
 from tests.support import crashes
 from workbench import nn
+from workbench.wording import counted
 
 # From a cold start, as Polygraphy's is.
-_OURS = """import sys, numpy as np, workbench as wb
+_OURS = """import time, numpy as np, workbench as wb
 net = wb.load("model.onnx")
 x = np.random.default_rng(0).uniform(size=net.inputs["x"]).astype("float32")
-wb.save(wb.shrink(wb.run(net, x, backend="onnxruntime")).network, "ours.onnx")"""
+run = wb.run(net, x, backend="onnxruntime")
+small = wb.shrink(run, on_progress=lambda text: print(time.time(), text))
+wb.save(small.network, "ours.onnx")"""
 
 
 def buried_nan() -> wb.Network:
@@ -25,19 +29,20 @@ def buried_nan() -> wb.Network:
     return wb.Sequential(wb.Input("x", (4, 32)), *layers)
 
 
-def timed(folder: str, *command: str) -> float:
+def timed(folder: str, *command: str) -> tuple[float, dict[int, float]]:
+    """How long it took, and how soon our progress reached each number of layers."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    start = time.perf_counter()
-    subprocess.run(
-        command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, check=True
+    start, env = time.time(), os.environ | {"PATH": path}
+    said = subprocess.check_output(
+        command, cwd=folder, env=env, stderr=subprocess.DEVNULL, text=True
     )
-    return time.perf_counter() - start
+    marks = reversed(re.findall(r"([\d.]+) Shrinking: (\d+) layer", said))
+    return time.time() - start, {int(layers): float(when) - start for when, layers in marks}
 
 
-def size_of(file: Path) -> str:
+def size_of(file: Path) -> tuple[int, int]:
     net = wb.load(file)
-    values = sum(math.prod(shape or ()) for shape in net.inputs.values())
-    return f"{len(net.layers)} nodes, {values} input values"
+    return len(net.layers), sum(math.prod(shape or ()) for shape in net.inputs.values())
 
 
 def main() -> None:
@@ -46,18 +51,16 @@ def main() -> None:
         "A crash in 30 nodes": (crashes.empty_bias()[0], ["--no-reduce-inputs"], []),
         "A NaN in 30 nodes": (buried_nan(), [], ["--validate"]),
     }
-    print("| Failure | Polygraphy | `wb.shrink`, with the boundary | Sooner |\n|---|---|---|---|")
+    print("| Failure | Polygraphy | `wb.shrink` gets as far | and ends |\n|---|---|---|---|")
     for title, (net, flags, checks) in failures.items():
         with tempfile.TemporaryDirectory() as folder:
             wb.save(net, Path(folder, "model.onnx"))
             check = ["polygraphy", "run", "polygraphy_debug.onnx", "--onnxrt", *checks]
             reduce = ["polygraphy", "debug", "reduce", "model.onnx", "-o", "theirs.onnx", *flags]
-            theirs, ours = (
-                timed(folder, *reduce, "--check", *check),
-                timed(folder, sys.executable, "-c", _OURS),
-            )
+            theirs, _ = timed(folder, *reduce, "--check", *check)
+            ours, marks = timed(folder, sys.executable, "-c", _OURS)
             sizes = [size_of(Path(folder, f"{name}.onnx")) for name in ("theirs", "ours")]
-        print(
-            f"| {title} | {theirs:.1f} s: {sizes[0]} | {ours:.1f} s: "
-            f"{sizes[1]} | {theirs / ours:.1f}× |"
-        )
+        level = min(when for layers, when in marks.items() if layers <= sizes[0][0])
+        big, small = (f"{counted(n, 'node')}, {counted(v, 'input value')}" for n, v in sizes)
+        sooner = f"{level:.1f} s, {theirs / level:.1f}× sooner"
+        print(f"| {title} | {theirs:.1f} s: {big} | {sooner} | {ours:.1f} s: {small} |")

@@ -1,16 +1,40 @@
-"""Writes reference.md from the layers' signatures and the engine's operators."""
+"""Writes reference.md from the package's signatures and the engine's operators."""
 
 import dataclasses
 import inspect
+import textwrap
 from pathlib import Path
 
 import onnx
 
+import workbench as wb
 from workbench import nn
 from workbench.engine import bodies, nodes
 from workbench.sources.torch_operators import TRANSLATIONS
 
 _GRADIENTS = {"Lambda": "with `gradient=`", "Op": "as its operator"}
+
+
+def _entry(name: str) -> str:
+    thing = getattr(wb, name)
+    is_made_for_you = name in ("Run", "RunFailed", "WorkbenchError")
+    signature = (
+        inspect.Signature()
+        if is_made_for_you
+        else inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
+    )
+    plain = [
+        x.replace(annotation=x.empty) for x in signature.parameters.values() if x.name != "self"
+    ]
+    call = "" if is_made_for_you else str(inspect.Signature(plain))
+    text = [
+        *textwrap.wrap(f"wb.{name}{call}", 100, subsequent_indent="    "),
+        "",
+        inspect.getdoc(thing) or "",
+    ]
+    members = [x for x in vars(thing) if not x.startswith("_")] if inspect.isclass(thing) else []
+    text += ["", *textwrap.wrap(f"Has: {', '.join(members)}", 100)] if members else []
+    return "\n".join([f"### {name}", "", "```text", *text, "```", ""])
 
 
 def _layer_row(name: str) -> str:
@@ -37,10 +61,13 @@ def _operator_row(name: str) -> str:
 def page() -> str:
     operators = sorted({schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain})
     lines = [
-        "# Layers and operators",
+        "# API reference",
         "",
         "`python -m docs.reference` writes this page.",
         "",
+        "## Functions and classes",
+        "",
+        *(_entry(name) for name in wb.__all__ if name != "nn"),
         "## Layers",
         "",
         "Each is in `workbench.nn`, and also takes `name=`.",

@@ -12,6 +12,7 @@ from workbench.graph.values import Input
 if TYPE_CHECKING:
     from workbench.environment import devices, release_gpu
     from workbench.experiments.comparison import compare
+    from workbench.experiments.puzzles import puzzle
     from workbench.experiments.samples import sample_data
     from workbench.experiments.shrink import shrink
     from workbench.experiments.sweeping import sweep
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Input", "Network", "Run", "RunFailed", "Sequential", "Workbench", "WorkbenchError",
-    "compare", "devices", "from_torch", "isolate", "load", "nn", "release_gpu", "run",
+    "compare", "devices", "from_torch", "isolate", "load", "nn", "puzzle", "release_gpu", "run",
     "sample_data", "save", "shrink", "sweep", "to_source", "train",
 ]  # fmt: skip
 
@@ -34,6 +35,7 @@ __all__ = [
 _LATER = {
     "environment": ("devices", "release_gpu"),
     "experiments.comparison": ("compare",),
+    "experiments.puzzles": ("puzzle",),
     "experiments.samples": ("sample_data",),
     "experiments.shrink": ("shrink",),
     "experiments.sweeping": ("sweep",),

@@ -15,6 +15,8 @@ from workbench.diagnose.why import Trail, follow
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray, gpu_index
 from workbench.errors import RunFailed, UnknownName, WorkbenchError
+from workbench.formats import disk
+from workbench.formats.input_files import with_files_read
 from workbench.graph.layer import Layer
 from workbench.graph.network import Network, checked_seed
 from workbench.graph.parameters import thaw
@@ -59,7 +61,7 @@ def run(
     A mistake that can be seen beforehand raises WorkbenchError. Whatever happens in the worker
     comes back as the Run's `status` and `failure`.
 
-    inputs: an array, or a dict of arrays by input name.
+    inputs: an array or a file's path, or a dict of them by input name.
     device: "cpu", "gpu" or "gpu:1".
     backend: "engine", or the real "torch", "onnxruntime" or "mxnet". A torch.nn.Module runs in
         PyTorch, through hooks.
@@ -86,6 +88,8 @@ def run(
             )
         backend, frozen = "torch", modules.take(net, inputs)
     else:
+        if isinstance(net, Network):
+            inputs = with_files_read(net.graph.inputs, inputs)
         network = snapshot.network_of(net, inputs, settings.precision)
         frozen = snapshot.take(network, inputs, settings.precision, check)
         frozen = snapshot.with_loss(frozen, loss, target)
@@ -246,6 +250,16 @@ class Run:
         if layer is not None:
             return figures.detail(layer, self[layer], self.summary(layer))
         return figures.overview(recorder.restored(self._record), self._findings)
+
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The run as one page that needs no other file. With a path, it is also written there."""
+        from workbench.views import table
+
+        page = table.as_page(recorder.restored(self._record), self._findings)
+        if path is not None:
+            with disk.explained("write", path) as file, disk.replacing(file) as draft:
+                draft.write_text(page, "utf-8")
+        return page
 
     def report(self, folder: str | os.PathLike[str]) -> reports.Report:
         """Writes `repro.py` and `report.md`, and runs the script once to see if it reproduces."""

@@ -94,6 +94,7 @@ export interface Results {
   layers: Record<string, Outcome>;
   findings: Finding[];
   notes: string[];
+  isDiagnosed: boolean;
   output: string;
   failure: Failure | null;
   pausedAt: string | null;

@@ -84,3 +84,11 @@ def test_a_long_run_is_abridged_around_its_first_symptom():
     text = repr(wb.run(wb.Sequential(wb.Input("x", (1,)), *steps), [1]))
     assert re.search("needle .* ALL ZERO ← first", text)
     assert len(text.splitlines()) < 100
+
+
+def test_a_run_is_one_page_that_needs_nothing_else(tmp_path):
+    name = "<script>alert(1)</script>"
+    page = wb.run(nn.ReLU(name=name), [-1.0, -2.0]).to_html(tmp_path / "run.html")
+    assert (tmp_path / "run.html").read_text("utf-8") == page
+    assert "ALL ZERO" in page and "<script" not in page
+    assert page.count('src="data:image/png') == page.count("src=") == 4

@@ -113,3 +113,39 @@ def test_activations_past_the_budget_are_recomputed(monkeypatch):
     steps = [nn.Lambda(lambda x: x + 1, name=f"step{i}") for i in range(1, 5)]
     run = wb.run(wb.Sequential(wb.Input("x", (200_000,)), *steps), np.zeros(200_000))
     assert [run[f"step{i}"][-1] for i in (3, 1, 2, 4)] == [3, 1, 2, 4]
+
+
+def test_workers_killed_at_random_moments_each_give_a_result_and_leave_nothing(tmp_path):
+    """KILLS=200 in the environment runs it at length."""
+    script = """import os, random, threading, numpy as np, psutil, workbench as wb
+from workbench.worker import pool
+me, chance = psutil.Process(), random.Random(0)
+net = wb.Sequential(wb.Input("x", (256, 256)), *[wb.nn.Dense(256, "tanh") for _ in range(30)])
+
+def kill():
+    for child in me.children():
+        try:
+            "bootstrap" in " ".join(child.cmdline()) and child.kill()
+        except psutil.Error:
+            pass
+
+def at_rest():
+    pool.retire(lambda _: True)
+    return me.num_fds(), threading.active_count(), me.children(recursive=True)
+
+seconds = wb.run(net, np.ones((256, 256))).seconds
+before, statuses = at_rest(), []
+for count in range(kills):
+    if count % 3:  # or else the kill meets a worker that is starting
+        seconds = min(seconds, wb.run(net, np.full((256, 256), -count)).seconds)
+    (timer := threading.Timer(chance.uniform(0, 1.2 * seconds), kill)).start()
+    run = wb.run(net, np.full((256, 256), count / kills))
+    timer.join()
+    statuses.append(run.status)
+    assert all(run[name].shape == (256, 256) for name in run.layers)
+assert len(statuses) == kills and "crashed" in statuses and {*statuses} <= {"ok", "crashed"}
+assert at_rest() == before and not os.listdir(os.environ["TMPDIR"]), (before, at_rest())
+print({status: statuses.count(status) for status in statuses})"""
+    kills = int(os.environ.get("KILLS", 15))
+    result = wb.isolate(script, variables={"kills": kills}, env={"TMPDIR": str(tmp_path)})
+    assert result.status == "ok", result

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats import disk, inputs
+from workbench.formats import disk, input_files, patterns
 from workbench.formats.files import load
 from workbench.graph.network import Network
 from workbench.runs import BACKENDS, Run, run
@@ -19,7 +19,7 @@ from workbench.wording import listed
 
 def add_subject(parser: argparse.ArgumentParser) -> None:
     """What says which network to run, and how."""
-    patterns = listed(list(inputs.PATTERNS), last="or")
+    made_up = listed(list(patterns.PATTERNS), last="or")
     parser.add_argument("file", help="a .net.json, .onnx or .onnxtxt file")
     parser.add_argument(
         "-i",
@@ -27,7 +27,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]DATA",
-        help=f"a .npy, .npz or image file, or {patterns} (by default, random); may be repeated",
+        help=f"an array, CSV or image file, or {made_up} (by default, random); may be repeated",
     )
     parser.add_argument("--device", default="cpu", help="cpu, gpu or gpu:N")
     parser.add_argument("--timeout", metavar="SECONDS", type=float)
@@ -44,6 +44,7 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_subject(parser)
     parser.add_argument("--layer", help="also print this layer's values; --plot then shows it")
+    parser.add_argument("--html", metavar="PAGE", help="write the run as one page")
     parser.add_argument("--plot", metavar="PICTURE", help="write a .png, .svg or .pdf")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on an error finding too")
 
@@ -85,6 +86,8 @@ def execute(options: argparse.Namespace) -> int:
         print(printable(f"\n{layer} =\n{np.asarray(result[layer])}"))
     if options.plot:
         save_plot(result.plot(layer), options.plot)
+    if options.html:
+        result.to_html(options.html)
     is_faulty = options.strict and any(f.severity == "error" for f in result.findings)
     return 1 if result.status != "ok" or is_faulty else 0
 
@@ -96,16 +99,11 @@ def _data(network: Network, sources: list[str], seed: int) -> Any:
         name, _, rest = source.partition("=")
         names, source = ([name], rest) if name in specs and rest else (list(specs), source)
         names = [name for name in names if len(names) == 1 or name not in data]
-        if source in inputs.PATTERNS:
-            data |= {name: inputs.patterned(network, specs[name], source, seed) for name in names}
-            continue
-        arrays = inputs.read(source, specs[names[0]] if len(names) == 1 else None)
-        if isinstance(arrays, dict) and (len(arrays) != 1 or len(names) != 1):
-            data |= arrays
-        elif len(names) == 1:
-            data[names[0]] = next(iter(arrays.values())) if isinstance(arrays, dict) else arrays
-        else:
-            raise WorkbenchError(f'Say which input "{source}" is for: --input NAME={source}.')
+        for name in names:
+            if source in patterns.PATTERNS:
+                data[name] = patterns.patterned(network, specs[name], source, seed)
+            else:
+                data[name] = input_files.read(source, specs[name], is_alone=len(names) == 1)
     return data
 
 

@@ -18,6 +18,8 @@ _SUBTLE = (units.find, constant.find, scale.find)
 
 def diagnose(record: Record) -> list[Finding]:
     """Worst first, and then in the order the layers ran. One cause gives one finding."""
+    if record.snapshot.graph.hides_findings:
+        return []
     trace = Trace(record)
     found = [finding for rule in _PLAIN for finding in rule(trace)]
     found = _with_those_unexplained(trace, found, (f for rule in _SUBTLE for f in rule(trace)))

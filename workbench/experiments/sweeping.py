@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from workbench import pickling, runs
 from workbench.errors import WorkbenchError
 from workbench.experiments import progress
-from workbench.formats.inputs import patterned
+from workbench.formats.patterns import patterned
 from workbench.graph.network import Network
 from workbench.views import colours, markup
-from workbench.views.text import printable
+from workbench.views.text import columns
 from workbench.wording import quoted
 
 if TYPE_CHECKING:
@@ -56,11 +56,7 @@ class Sweep:
         return [keys, *([str(row[key]) for key in keys] for row in self.rows)]
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return printable(
-            "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        )
+        return columns(self._table())
 
     def _repr_html_(self) -> str:
         titles, *table = self._table()

@@ -12,15 +12,22 @@ from workbench.errors import WorkbenchError
 from workbench.graph.specs import Spec
 
 FREE_SIZE = 224  # for a side that may have any length
+_MOST_PIXELS = 80_000_000
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def opened(data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF"))
+        if image.width * image.height > _MOST_PIXELS:
+            raise Image.DecompressionBombError
         upright = ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        raise WorkbenchError("It is not a .npy or .npz file, nor a whole PNG or JPEG.") from None
+    except Image.DecompressionBombError:
+        raise WorkbenchError(f"It has more than {_MOST_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError):
+        raise WorkbenchError(
+            "It is not a whole PNG or JPEG, nor a .npy, .npz, .safetensors or .csv file."
+        ) from None
     if upright.mode.startswith("I;16"):  # converting would clip these, not scale them
         return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
     return upright

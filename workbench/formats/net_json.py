@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -137,9 +138,9 @@ def read(file: Path, trust: bool) -> Network:
             f"It is of format version {version!r:.20}, and this Workbench reads version {VERSION}. "
             "Upgrade Workbench."
         )
-    _check_nesting(document)
     document = _fields(document, _DOCUMENT)
     check_layer_count(len(document["layers"]))
+    _check_nesting(document)
     functions = decoded(document.get("functions", []))
     if not all(isinstance(function, onnx.FunctionProto) for function in functions):
         raise WorkbenchError('"functions" must hold ONNX functions.')
@@ -153,7 +154,18 @@ def read(file: Path, trust: bool) -> Network:
     arrays = _weights(file, document["weights"]) if "weights" in document else {}
     if missing := [name for name in graph.constants if name not in arrays]:
         raise WorkbenchError(f"Its weights file lacks the constants {quoted(missing)}.")
-    return Network.of_graph(graph, arrays, decoded(document.get("init")), document.get("seed", 0))
+    network = Network.of_graph(
+        graph, arrays, decoded(document.get("init")), document.get("seed", 0)
+    )
+    absent = [
+        x
+        for x in network.params
+        if x not in arrays and network.params.layout(x).nbytes <= memory.tensor_limit()
+    ]
+    if absent and "weights" in document:
+        message = f'The weights of "{file.name}" lack {quoted(absent)}, which are drawn afresh.'
+        warnings.warn(f"{message} Was a layer added or renamed by hand?", stacklevel=4)
+    return network
 
 
 def _parsed(file: Path) -> dict[str, Any]:
@@ -164,8 +176,10 @@ def _parsed(file: Path) -> dict[str, Any]:
         return entry
 
     disk.check_readable(file, MAX_BYTES)
+    data = file.read_bytes()
+    check_layer_count(data.count(b'"inputs":') - 1)  # parsing that many would take seconds
     try:
-        document = json.loads(file.read_bytes(), object_pairs_hook=without_repeats)
+        document = json.loads(data, object_pairs_hook=without_repeats)
     except UnicodeError:
         raise WorkbenchError("It is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:

@@ -106,17 +106,24 @@ def write(model: onnx.ModelProto, file: Path, external_data: bool) -> None:
     if _is_text(file) and any(function.attribute_proto for function in model.functions):
         raise WorkbenchError("ONNX's printer drops the defaults of functions. Save it as .onnx.")
     large = [x for x in model.graph.initializer if len(x.raw_data) >= _SMALLEST_EXTERNAL]
-    with contextlib.ExitStack() as files:  # neither replaces an old file until both are written
+    # The old model may need the data that is there, until the moment that it is replaced.
+    first, second = (file.with_name(f"{file.name}{ending}") for ending in (".data", ".2.data"))
+    new, old = (second, first) if first.exists() and file.exists() else (first, second)
+    is_split = bool(large) and (
+        external_data or sum(len(x.raw_data) for x in large) > _LARGEST_MODEL
+    )
+    with contextlib.ExitStack() as files:
         draft = files.enter_context(disk.replacing(file))
-        if large and (external_data or sum(len(x.raw_data) for x in large) > _LARGEST_MODEL):
-            name = f"{file.name}.data"
-            with files.enter_context(disk.replacing(file.with_name(name))).open("wb") as stream:
+        if is_split:
+            with files.enter_context(disk.replacing(new)).open("wb") as stream:
                 for tensor in large:
                     place = stream.seek(0, os.SEEK_CUR)
                     external_data_helper.set_external_data(
-                        tensor, name, place, stream.write(tensor.raw_data)
+                        tensor, new.name, place, stream.write(tensor.raw_data)
                     )
                     tensor.ClearField("raw_data")
         draft.write_bytes(
             onnx.printer.to_text(model).encode() if _is_text(file) else model.SerializeToString()
         )
+    if is_split:
+        old.unlink(missing_ok=True)

@@ -26,7 +26,7 @@ class Network:
     `inputs` fixes the order of the inputs, and keeps those that no layer uses.
     """
 
-    is_forgiving = False
+    _is_forgiving = False
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Network:
                 Spec.of_constant(name, thaw(self._params.layout(name)))
                 for name in self._graph.constants
             )
-            analysis = analyse(self._graph, [*inputs, *constants], self.is_forgiving)
+            analysis = analyse(self._graph, [*inputs, *constants], self._is_forgiving)
             recent = list(self._analyses.items())[1 - _REMEMBERED_ANALYSES :]
             self._analyses = dict([*recent, (key, analysis)])
         return analysis

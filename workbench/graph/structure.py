@@ -47,6 +47,7 @@ class Graph:
     outputs: tuple[Spec, ...]  # with a shape and a type where an ONNX file declared them
     constants: tuple[str, ...] = ()  # parameters that belong to no layer, as ONNX's initializers
     functions: tuple[onnx.FunctionProto, ...] = ()
+    hides_findings: bool = False  # in a puzzle, and whatever is edited out of one
 
 
 def check_layer_count(count: int) -> None:

@@ -12,7 +12,7 @@ from workbench.graph.structure import Graph, LayerNode
 class Unchecked(Network):
     """A layer with a problem still gets parameters and a shape, so that it can be sent as it is."""
 
-    is_forgiving = True
+    _is_forgiving = True
 
 
 def variant(graph: Graph, parameters: Mapping[str, Frozen]) -> Unchecked:

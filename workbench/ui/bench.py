@@ -11,6 +11,7 @@ from IPython.display import display
 
 from workbench.errors import WorkbenchError
 from workbench.formats import files
+from workbench.formats.input_files import with_files_read
 from workbench.graph import feeding
 from workbench.graph.network import Network
 from workbench.runs import Run
@@ -54,7 +55,7 @@ class Workbench(anywidget.AnyWidget):
         elif net is not None:
             draft, path = Draft(files.opened(net, trust)), Path(net).expanduser()
         if inputs is not None:
-            given = feeding.by_name(draft.graph.inputs, inputs)
+            given = feeding.by_name(draft.graph.inputs, with_files_read(draft.graph.inputs, inputs))
             draft = draft.with_feeds(
                 {name: Feed("data:given", data) for name, data in given.items()}
             )

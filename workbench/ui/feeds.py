@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import WorkbenchError
-from workbench.formats import images, inputs
-from workbench.graph import feeding
+from workbench.formats import disk, images, input_files, patterns
 from workbench.graph.network import Network
-from workbench.graph.specs import Spec, fits
+from workbench.graph.specs import Spec
 
 _MOST_VARIABLES = 50
 
@@ -24,43 +23,26 @@ class Feed:
 
     def data_for(self, network: Network, spec: Spec) -> Any:
         kind, _, name = self.source.partition(":")
-        if kind in inputs.PATTERNS:
-            return inputs.patterned(network, spec, kind, network.seed)
+        if kind in patterns.PATTERNS:
+            return patterns.patterned(network, spec, kind, network.seed)
         if kind == "junk":  # stray bits, as np.empty may hold
             bits = np.random.default_rng(network.seed).integers(
-                2**32, size=inputs.filled_shape(spec)
+                2**32, size=patterns.filled_shape(spec)
             )
             return bits.astype(np.uint32).view(np.float32)
         if kind == "sample":
-            shape = inputs.filled_shape(spec, images.FREE_SIZE)
+            shape = patterns.filled_shape(spec, images.FREE_SIZE)
             return images.fitted(images.SAMPLES[name](), spec, shape)
-        data = self.content
         if kind == "file":
-            data = _from_file(name, self.content, spec)
+            with disk.explained("use", name):
+                return input_files.decoded(name, self.content, spec)
+        data = self.content
         if kind == "variable":
             if name not in namespace():
                 raise WorkbenchError(f'The notebook has no variable "{name}". Run its cell first.')
             data = namespace()[name]
             data = data.detach().cpu() if hasattr(data, "detach") else data
-        if spec.containers:
-            return data
-        array = feeding.as_array(spec.name, data)
-        lacks_batch = not fits(array.shape, spec.shape) and fits((1, *array.shape), spec.shape)
-        return array[None] if lacks_batch else array
-
-
-def _from_file(name: str, content: bytes, spec: Spec) -> Any:
-    try:
-        arrays = inputs.decoded(name, content, spec)
-    except WorkbenchError as error:
-        raise WorkbenchError(f'Cannot use "{name}". {error}') from None
-    if not isinstance(arrays, dict):
-        return arrays
-    if spec.name not in arrays and len(arrays) != 1:
-        raise WorkbenchError(
-            f'"{name}" has no array "{spec.name}". Name the input after one: {[*arrays]}.'
-        )
-    return arrays[spec.name] if spec.name in arrays else arrays.popitem()[1]
+        return data if spec.containers else input_files.arranged(data, spec)
 
 
 def namespace() -> dict[str, Any]:
@@ -80,7 +62,7 @@ def choices() -> list[dict[str, str]]:
         and getattr(value, "shape", None)
     }
     return [
-        *(choice("Pattern", name, name) for name in inputs.PATTERNS),
+        *(choice("Pattern", name, name) for name in patterns.PATTERNS),
         choice("Pattern", "junk", "stray bits"),
         *(choice("Sample picture", f"sample:{name}", name) for name in images.SAMPLES),
         *(

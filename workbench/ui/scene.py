@@ -80,6 +80,7 @@ def results_of(run: Run, revision: int) -> dict[str, Any]:
         "layers": layers,
         "findings": [_finding(graph, finding) for finding in run.findings[:_MOST_FINDINGS]],
         "notes": run.notes,
+        "isDiagnosed": not graph.hides_findings,
         "pausedAt": f"layer:{run.layers[-1]}" if run.status == "stopped" else None,
         "revision": revision,
         "output": last_lines(run.stdout + ("" if failure else run.stderr)),

@@ -18,15 +18,15 @@ from workbench.views.rows import (
 from workbench.views.text import last_lines
 from workbench.worker.records import Record
 
-_MOST_ROWS, _MOST_FINDINGS = 150, 10
+_MOST_ROWS, _MOST_PAGE_ROWS, _MOST_FINDINGS = 150, 2000, 10
 _PICTURE_WIDTH, _HISTOGRAM_WIDTH, _HEIGHT = 208, 96, 40
 _TITLES = ["Layer", "Shape", "Values", "Histogram", "Range", "Zeros", ""]
 
 
-def as_html(record: Record, findings: Sequence[Finding]) -> str:
+def as_html(record: Record, findings: Sequence[Finding], most: int = _MOST_ROWS) -> str:
     rows = [
         markup.gap_row(row) if isinstance(row, int) else _layer_row(row)
-        for row in abridged(rows_of(record, findings), _MOST_ROWS)
+        for row in abridged(rows_of(record, findings), most)
     ]
     failure = record.failure
     if failure and failure.layer is not None:
@@ -42,6 +42,17 @@ def as_html(record: Record, findings: Sequence[Finding]) -> str:
         *(markup.callout("note", note) for note in record.notes),
         markup.listing("stdout", last_lines(record.stdout)),
         "" if failure else markup.listing("stderr", last_lines(record.stderr)),
+    )
+
+
+def as_page(record: Record, findings: Sequence[Finding]) -> str:
+    layers = (repr(node.layer)[:300] for node in record.snapshot.graph.nodes[:_MOST_PAGE_ROWS])
+    listing = markup.listing("Layers", "\n".join(layers))
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f"<title>{markup.escaped(headline(record))}</title>"
+        '<body style="font-family:system-ui,sans-serif;margin:2em">'
+        f"{as_html(record, findings, _MOST_PAGE_ROWS)}{listing}</body></html>\n"
     )
 
 

@@ -63,7 +63,7 @@ export function FeedPicker({ names, label }: { names: string[]; label: string })
       <input
         ref={chooser}
         type="file"
-        accept=".npy,.npz,image/*"
+        accept=".npy,.npz,.safetensors,.csv,.tsv,image/*"
         hidden
         onChange={({ target }) => {
           if (target.files?.[0]) void upload(target.files[0]);

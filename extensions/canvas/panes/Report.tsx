@@ -16,7 +16,8 @@ export function Report({ lit, onPick }: Props) {
   const { untrusted } = useTrait("graph");
   const failure = results?.failure;
   const details = [failure?.stderr, failure?.traceback, results?.output].filter(Boolean);
-  const isSound = results?.status === "ok" && !results.findings.length && !remark;
+  const isSound =
+    results?.status === "ok" && results.isDiagnosed && !results.findings.length && !remark;
   return (
     <div className="wb-report">
       {untrusted && (

@@ -1,12 +1,7 @@
-"""Data to run a network on: a pattern, a sample picture, or the contents of a file."""
+"""Made-up data to run a network on."""
 
-import io
 import math
-import os
-import zipfile
 from collections.abc import Callable
-from pathlib import PurePath
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +9,6 @@ from workbench import memory
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.errors import WorkbenchError
-from workbench.formats import disk
 from workbench.graph.network import Network
 from workbench.graph.parameters import stream
 from workbench.graph.specs import Spec
@@ -22,7 +16,6 @@ from workbench.nn import Embedding
 from workbench.wording import byte_size
 
 _Shape = tuple[int, ...]
-Contents = HostArray | dict[str, HostArray]
 
 PATTERNS: dict[str, Callable[[_Shape, np.random.Generator], HostArray]] = {
     "random": lambda shape, random: random.standard_normal(shape, np.float32),
@@ -58,38 +51,3 @@ def patterned(network: Network, spec: Spec, pattern: str, seed: int = 0) -> Host
     if pattern == "random" and not dtypes.is_float(spec.dtype):
         pattern = "ones"
     return np.asarray(PATTERNS[pattern](shape, random)).astype(spec.dtype, copy=False)
-
-
-def read(path: str | os.PathLike[str], spec: Spec | None) -> Contents:
-    with disk.explained("open", path) as file:
-        disk.check_readable(file, memory.tensor_limit())
-        return decoded(file.name, file.read_bytes(), spec)
-
-
-def decoded(name: str, data: bytes, spec: Spec | None) -> Contents:
-    """The array of a `.npy` file, those of a `.npz` by name, or a picture fitted to `spec`."""
-    if PurePath(name).suffix.lower() not in (".npy", ".npz"):
-        from workbench.formats import images  # Pillow is slow to import
-
-        if spec is None:
-            raise WorkbenchError("Say which input the picture is for.")
-        return images.fitted(images.opened(data), spec, filled_shape(spec, images.FREE_SIZE))
-    try:
-        if not zipfile.is_zipfile(io.BytesIO(data)):
-            return _array(io.BytesIO(data))
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-            if size > memory.tensor_limit():
-                raise WorkbenchError(f"It unpacks to {byte_size(size)}. Use a smaller batch.")
-            return {n.removesuffix(".npy"): _array(archive.open(n)) for n in archive.namelist()}
-    except WorkbenchError:
-        raise
-    except Exception as error:  # NumPy, zipfile and zlib each have errors of their own
-        raise WorkbenchError(
-            f"It is damaged, or holds Python objects ({error!s:.100}). "
-            "Save arrays of numbers with np.save or np.savez."
-        ) from None
-
-
-def _array(file: Any) -> HostArray:
-    return np.lib.format.read_array(file, allow_pickle=False)
