@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import workbench as wb
-from benchmarks.timing import engine_alone, medians
+from benchmarks.timing import engine_alone, fastest
 from tests.support import models
 
 BATCH = 32
@@ -33,7 +33,7 @@ def compare(title: str, model: torch.nn.Module, x: np.ndarray, card: str, torch_
         "engine alone, on the CPU": engine_alone(net, {name: x}),
     }
     np.testing.assert_allclose(net(x, device=card), model(tensor).cpu(), atol=1e-3)
-    times = medians(contenders, repeats=2)
+    times = fastest(contenders, repeats=2)
     for what, taken in times.items():
         print(f"| {title} | {what} | {taken:.1f} ms | {taken / times['PyTorch eager']:.2f}× |")
 
@@ -43,6 +43,6 @@ def main(card: str = "gpu", torch_card: str = "cuda") -> None:
     torch.backends.cudnn.allow_tf32 = False  # the engine computes in full float32
     random = np.random.default_rng(0)
     images = random.standard_normal((BATCH, 3, 224, 224), np.float32)
-    print(f"| Batch {BATCH} | What | Median | Against PyTorch |\n|---|---|---|---|")
+    print(f"| Batch {BATCH} | What | Time | Against PyTorch |\n|---|---|---|---|")
     compare("ResNet-18", models.resnet18(pretrained=False), images, card, torch_card)
     compare("MiniLM", encoder(), random.integers(30522, size=(BATCH, 128)), card, torch_card)

@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 
 import workbench as wb
-from benchmarks.timing import engine_alone, medians
+from benchmarks.timing import engine_alone, fastest
 from tests.support import models
 from workbench import nn
 
@@ -41,7 +41,7 @@ def versus(
     target: float,
     repeats: int = 7,
 ) -> Row:
-    times = medians({"ours": ours, "theirs": theirs}, repeats)
+    times = fastest({"ours": ours, "theirs": theirs}, repeats)
     return title, times["ours"], peer, times["theirs"], target
 
 
@@ -63,7 +63,7 @@ def resnet(net: wb.Network) -> Iterator[Row]:
             "engine": engine,
             "run": lambda image=image: wb.run(net, image()).findings,
         }
-        times = medians(contenders, repeats=10 if batch == 1 else 2)
+        times = fastest(contenders, repeats=10 if batch == 1 else 2)
         yield (
             f"ResNet-18, batch {batch}, engine alone",
             times["engine"],
@@ -78,7 +78,7 @@ def resnet(net: wb.Network) -> Iterator[Row]:
             times["engine"],
             2,
         )
-        lens = medians(
+        lens = fastest(
             {"lens": torch.no_grad()(lambda x=x: torchlens.trace(model, torch.from_numpy(x)))}, 1
         )
         yield "… the same", times["run"], "TorchLens", lens["lens"], 1 / 6
@@ -188,7 +188,7 @@ def latency() -> Iterator[Row]:
 
     yield (
         "`wb.run` of a small network",
-        medians({"run": lambda: wb.run(net, x()).findings}, 30)["run"],
+        fastest({"run": lambda: wb.run(net, x()).findings}, 30)["run"],
         "10 ms",
         10,
         1,

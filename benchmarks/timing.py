@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,8 +11,11 @@ from workbench.engine.executor import Executor
 from workbench.graph.parameters import thaw
 
 
-def medians(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """In milliseconds. They take turns, and pause so that the last one's threads stop spinning."""
+def fastest(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """In milliseconds, at their best, since a shared machine only ever adds time.
+
+    They take turns, and pause so that the last one's threads stop spinning.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(3):
         for name, work in contenders.items():
@@ -23,7 +25,7 @@ def medians(contenders: Mapping[str, Callable[[], object]], repeats: int) -> dic
                 start = time.perf_counter()
                 work()
                 times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(seen) for name, seen in times.items()}
+    return {name: min(seen) for name, seen in times.items()}
 
 
 def engine_alone(

@@ -1,5 +1,7 @@
 """What must hold for every operator, driven by the table in samples.py."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,8 @@ import pytest
 from tests.engine.harness import apply, each_sample, flat, given, gradients, weights_for
 from tests.engine.samples import SAMPLES
 from workbench.engine import bodies
+from workbench.engine.executor import Executor
+from workbench.engine.nodes import Node
 from workbench.engine.tape import untraced
 
 # Their float outputs are steps, draws or copies of a shape, so they have no gradient to give.
@@ -80,3 +84,10 @@ def test_empty_tensors_pass_both_ways(sample):
     leaves = [x for x in flat(inputs.values()) if x.dtype == np.float32]
     for x, gradient in zip(leaves, gradients(sample, inputs, np.float32) or (), strict=False):
         assert gradient is None or untraced(gradient).shape == x.shape
+
+
+def test_erf_in_float32_is_right_to_its_last_bits():
+    x = np.float32([*np.linspace(-6, 6, 100_001), 1e-30, np.inf, -np.inf, np.nan])
+    values = {"x": x}
+    Executor().run([Node("Erf", ("x",), ("y",), {}, 13)], values)
+    np.testing.assert_allclose(values["y"], [math.erf(value) for value in x], rtol=3e-7)

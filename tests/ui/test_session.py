@@ -24,7 +24,7 @@ LAYERS = [kind for kind in KINDS[1:] if not kind.startswith(catalog.OPERATOR_PRE
 
 
 def opened(net=None):
-    return Session(Draft(net) if net else Draft(), None, lambda: None)
+    return Session(Draft(net) if net else Draft(), lambda: None)
 
 
 def chain():
@@ -139,6 +139,18 @@ def test_saving_asks_before_it_replaces_another_file(tmp_path):
     other.write_text("precious")
     assert opened(chain()).do_save(str(other), replacing=False) is False
     assert other.read_text() == "precious"
+
+
+def test_neither_a_template_nor_undo_aims_a_save_at_another_networks_file(tmp_path):
+    wb.save(chain(), file := tmp_path / "mine.net.json")
+    session = opened(chain())
+    session.do_open(str(file))
+    session.do_template("CNN")
+    aimed = [session.status()["savePath"]]
+    for _ in range(2):
+        session.do_undo()
+        aimed.append(session.status()["savePath"])
+    assert [path == str(file) for path in aimed] == [False, True, False]
 
 
 def test_an_upload_that_does_not_fit_is_refused_at_once():

@@ -105,6 +105,8 @@ class Executor:
 def _arrange(operator: registry.Operator, operands: list[Any]) -> tuple[ModuleType, list[Any]]:
     """Converts the inputs that are wanted on the host, and gathers the rest on one device."""
     converters = operator.converters
+    if not converters and all(type(x) is np.ndarray for x in operands):
+        return np, operands
     arrays = [untraced(x) for i, x in enumerate(operands) if i not in converters]
     arrays = [x for item in arrays for x in (item if isinstance(item, list) else [item])]
     module = next((module for module in map(module_of, arrays) if module is not np), np)

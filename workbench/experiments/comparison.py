@@ -142,7 +142,7 @@ def compare(run_a: Run, run_b: Run) -> Comparison:
             f'The values agree, but the gradients of "{name}" differ {_amount(error)}.',
         )
     if not (worst := max(errors.values(), default=0)):
-        return result("same", None, f"All {len(errors):,} layers that both ran are exactly equal.")
+        return result("same", None, "Every layer that both ran is exactly equal.")
     return result(
         "rounding",
         apart[0].name if apart else None,
@@ -154,7 +154,7 @@ def _amount(error: float) -> str:
     return (
         f"by {error:.2g} of the largest value"
         if math.isfinite(error)
-        else "in shape, or in NaN or Inf"
+        else "in its NaN, Inf or shape"
     )
 
 

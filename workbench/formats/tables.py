@@ -31,7 +31,7 @@ def parsed(data: bytes) -> HostArray:
         }
     except csv.Error as error:
         raise WorkbenchError(f"It is not a table ({error}). Save it as CSV UTF-8.") from None
-    start = next((n for n, row in rows.items() if any(map(_has_digits_only, row))), None)
+    start = next((n for n, row in rows.items() if any(map(_is_numeric, row))), None)
     if start is None:
         raise WorkbenchError(
             "It holds no row of numbers. Separate them with commas, semicolons or tabs."
@@ -50,14 +50,20 @@ def parsed(data: bytes) -> HostArray:
     return np.array(table, np.float64)
 
 
-def _has_digits_only(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+−(]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?\)?", cell))
+def _is_numeric(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+−(]?[\d.,]*\d[\d.,]*([eE][-+]?\d+)?\)?|-?(?i:nan|inf)", cell))
 
 
 def _uses_decimal_commas(cells: list[str], delimiter: str) -> bool:
     """1,234 could be either. One cell such as 0,5 settles it, and so do semicolons."""
     with_commas = [cell for cell in cells if "," in cell]
-    if not with_commas or any("." in cell for cell in cells):
+    with_points = [cell for cell in cells if "." in cell]
+    if delimiter == ";" and with_points and all(re.fullmatch(_GROUPED, x) for x in with_points):
+        raise WorkbenchError(
+            f'The point in "{with_points[0]}" could mark thousands or decimals. Save it without '
+            "thousands separators, or with commas between the cells."
+        )
+    if not with_commas or with_points:
         return False
     return delimiter == ";" or not all(re.fullmatch(_GROUPED, cell) for cell in with_commas)
 

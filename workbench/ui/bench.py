@@ -1,7 +1,6 @@
 """`Workbench`: the widget. It carries commands from the page to a Session, and its state back."""
 
 import os
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from workbench.formats.input_files import with_files_read
 from workbench.graph import feeding
 from workbench.graph.network import Network
 from workbench.runs import Run
-from workbench.ui import catalog, forms, scene
-from workbench.ui.document import Draft
+from workbench.ui import background, catalog, forms, scene
+from workbench.ui.document import Draft, Home
 from workbench.ui.feeds import Feed
 from workbench.ui.session import Session
 from workbench.ui.still import Still
@@ -49,11 +48,12 @@ class Workbench(anywidget.AnyWidget):
         *,
         trust: bool = False,
     ) -> None:
-        draft, path = Draft(), None
+        draft = Draft()
         if isinstance(net, Network):
             draft = Draft(net)
         elif net is not None:
-            draft, path = Draft(files.opened(net, trust)), Path(net).expanduser()
+            network = files.opened(net, trust)
+            draft = Draft(network, home=Home(Path(net).expanduser(), network))
         if inputs is not None:
             given = feeding.by_name(draft.graph.inputs, with_files_read(draft.graph.inputs, inputs))
             draft = draft.with_feeds(
@@ -72,7 +72,7 @@ class Workbench(anywidget.AnyWidget):
                 },
             }
         )
-        self._session = Session(draft, path, self._publish)
+        self._session = Session(draft, self._publish)
         self._still = Still(self._session)
         self._shown: tuple[Any, Any] = (None, None)  # the draft and the attempt
         self._revision = 0
@@ -99,7 +99,7 @@ class Workbench(anywidget.AnyWidget):
     def save(self, path: str | os.PathLike[str] | None = None) -> None:
         """To `path`, or else to the `.net.json` file that it came from."""
         with self._session.lock:
-            self._session.do_save(os.fspath(path or self._session.save_path()))
+            self._session.do_save(os.fspath(path or self._session.draft.home.save_path()))
 
     def close(self) -> None:
         if hasattr(self, "_session"):
@@ -131,11 +131,8 @@ class Workbench(anywidget.AnyWidget):
                 result = getattr(self._session, f"do_{message['command']}")(**arguments)
             binary = [result] if isinstance(result, bytes) else None
             reply["result"] = None if binary else result
-        except WorkbenchError as error:
-            reply["error"] = str(error)
-        except Exception as error:  # the page is waiting, and has no cell to show it in
-            reply["error"] = traceback.format_exception_only(error)[-1]
-            self.log.exception("A workbench command failed.")
+        except Exception as error:
+            reply["error"] = background.explanation(error)
         self.send(reply, binary)
 
     def _ipython_display_(self) -> None:

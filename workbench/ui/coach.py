@@ -1,10 +1,9 @@
 """The Train tab's side in the kernel."""
 
-import threading
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from workbench.diagnose import Finding
 from workbench.errors import WorkbenchError
 from workbench.experiments.samples import SAMPLES, Pair, sample_data
 from workbench.experiments.training import Training, train
@@ -54,15 +53,10 @@ class Coach:
             self.network, pair, device=device, seed=network.seed, wait=False, **options
         )
 
-    def when_over(self, then: Callable[["Coach"], None]) -> None:
-        def work() -> None:
-            try:
-                self.training.wait()
-                self.training.findings  # noqa: B018 (works them out in this thread)
-            finally:
-                then(self)
-
-        threading.Thread(target=work, name="workbench coach", daemon=True).start()
+    def finish(self) -> list[Finding]:
+        """Waits, and does the slow work that showing the last batch needs."""
+        self.training.wait()
+        return self.training.findings
 
     def report(self) -> dict[str, Any]:
         training = self.training

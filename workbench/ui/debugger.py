@@ -1,7 +1,6 @@
-"""Runs a draft in the background, as far as its breakpoints allow."""
+"""Runs a draft as far as its breakpoints allow."""
 
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -42,21 +41,7 @@ class Attempt:
         done = self.order.index(self.layer) if self.layer in self.order else 0
         return {"layer": self.layer, "done": done, "total": len(self.order)}
 
-    def start(
-        self, options: Options, mode: Mode, paused: Run | None, then: Callable[["Attempt"], None]
-    ) -> None:
-        def work() -> None:
-            try:
-                self.run = self._run(options, mode, paused)
-            except WorkbenchError as error:
-                self.remark = str(error)
-            except Exception as error:  # a thread has no cell to show it in
-                self.remark = f"{type(error).__name__}: {error}"
-            then(self)
-
-        threading.Thread(target=work, name="workbench run", daemon=True).start()
-
-    def _run(self, options: Options, mode: Mode, paused: Run | None) -> Run:
+    def make(self, options: Options, mode: Mode, paused: Run | None) -> None:
         """A worker keeps nothing between steps: each one runs again, and stops a little later."""
         whole = self.draft.network
         network = whole if options.unchecked else edits.runnable_part(whole)
@@ -91,4 +76,4 @@ class Attempt:
         )
         result.findings  # noqa: B018 (works them out in this thread)
         recorder.restored(record_of(result))
-        return result
+        self.run = result

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from workbench.errors import WorkbenchError
 from workbench.graph import edits
 from workbench.graph.network import Network
 from workbench.graph.specs import Spec
-from workbench.graph.structure import Graph, LayerNode
+from workbench.graph.structure import Graph, LayerNode, unique
 from workbench.ui.feeds import Feed
 
 _MOST_UNDOS = 200
@@ -26,10 +27,27 @@ def value_of(part: Part) -> str:
     return part.name if isinstance(part, Spec) else part.activation
 
 
+@dataclass(eq=False)
+class Home:
+    """The file of one network. All its edits share it, so Undo never aims a save at another's."""
+
+    path: Path | None = None
+    saved: Network | None = None
+
+    def save_path(self) -> Path:
+        """A model from elsewhere is not overwritten unless that is asked for."""
+        if self.path and self.path.suffix.lower() == ".json":
+            return self.path
+        folder, stem = (self.path.parent, self.path.stem) if self.path else (Path(), "network")
+        taken = {file.name.removesuffix(".net.json") for file in folder.glob("*.net.json")}
+        return folder / f"{unique(stem, taken)}.net.json"
+
+
 @dataclass(frozen=True, eq=False)
 class Draft:
     network: Network = field(default_factory=lambda: Network.of_graph(Graph((), (), ()), {}))
     feeds: Mapping[str, Feed] = field(default_factory=dict)
+    home: Home = field(default_factory=Home)
 
     @property
     def graph(self) -> Graph:

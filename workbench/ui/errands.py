@@ -1,8 +1,7 @@
-"""Compare, Shrink and Report, done in the background."""
+"""Compare, Shrink and Report, as the buttons do them."""
 
 import base64
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,19 +23,6 @@ class Errand:
     comparison: Comparison | None = None
     shrunk: Shrunk | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
-
-    def start(self, work: Callable[[], None], then: Callable[["Errand"], None]) -> None:
-        def guarded() -> None:
-            try:
-                work()
-            except WorkbenchError as error:
-                self.text = str(error)
-            except Exception as error:  # a thread has no cell to show it in
-                self.text = f"{type(error).__name__}: {error}"
-            self.is_done = True
-            then(self)
-
-        threading.Thread(target=guarded, name="workbench errand", daemon=True).start()
 
     def compare(self, previous: Run | None) -> None:
         """With the engine on the CPU or, if this run is just that, with the run before."""

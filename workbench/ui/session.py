@@ -1,53 +1,27 @@
-"""All that a workbench holds, and the commands that its page may send. It knows no Jupyter."""
+"""The commands that run, train and inspect the network that is being edited."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from workbench import memory
 from workbench.environment import release_gpu
 from workbench.errors import WorkbenchError
-from workbench.formats import files
-from workbench.graph.structure import unique
 from workbench.runs import Run
-from workbench.sources import to_source
-from workbench.ui import feeds, forms, scene, wiring
+from workbench.ui import background, forms, scene
 from workbench.ui.coach import Coach, data_choices
 from workbench.ui.debugger import Attempt, Mode, Options
-from workbench.ui.document import Draft, History
+from workbench.ui.document import Draft
+from workbench.ui.editor import Editor
 from workbench.ui.errands import Errand
 from workbench.ui.feeds import Feed
 from workbench.ui.inspection import Lens, tensors_of
-from workbench.ui.literals import parsed, spelled
-from workbench.ui.templates import TEMPLATES
-from workbench.wording import byte_size
-
-_EDITS: dict[str, Callable[..., wiring.Change]] = {
-    edit.__name__: edit
-    for edit in (
-        wiring.add,
-        wiring.connect,
-        wiring.disconnect,
-        wiring.splice,
-        wiring.duplicate,
-        wiring.delete,
-        forms.fill_in,
-    )
-}
-_MOST_FILES = 200
 
 
-class Session:
-    """Every `do_` method is a command. `publish` is called after anything has changed."""
-
-    def __init__(self, draft: Draft, path: Path | None, publish: Callable[[], None]) -> None:
-        self.lock = threading.RLock()
-        self.history, self.path, self._saved = History(draft), path, draft.network
+class Session(Editor):
+    def __init__(self, draft: Draft, publish: Callable[[], None]) -> None:
+        super().__init__(draft, publish)
         self.options = Options()
-        self.selection: str | None = None
         self.running: Attempt | None = None
         self.finished: Attempt | None = None  # the last one that gave a run
         self.previous: Run | None = None  # the run before the last
@@ -55,13 +29,7 @@ class Session:
         self.coach: Coach | None = None  # of the last training
         self.is_training = False
         self.remark = ""
-        self.openings = 0  # counts whole new networks, for which the view starts afresh
-        self._publish, self._upload = publish, bytearray()
         self._lens: tuple[Any, Lens] | None = None
-
-    @property
-    def draft(self) -> Draft:
-        return self.history.draft
 
     @property
     def last_run(self) -> Run | None:
@@ -74,121 +42,25 @@ class Session:
         return forms.form_of(self.draft, part) | {"tensors": tensors}
 
     def status(self) -> dict[str, Any]:
-        draft = self.draft
-        return asdict(self.options) | {
+        return {
+            **super().status(),
+            **asdict(self.options),
             "isRunning": self.running is not None,
             "isTraining": self.is_training,
             "errand": self.errand and ("done" if self.errand.is_done else "busy"),
-            "isStale": bool(self.finished and self.finished.draft is not draft),
-            "isSaved": draft.network is self._saved,
-            "canUndo": bool(self.history.past),
-            "canRedo": bool(self.history.future),
+            "isStale": bool(self.finished and self.finished.draft is not self.draft),
             "remark": self.remark,
-            "openings": self.openings,
-            "path": str(self.path or ""),
-            "savePath": str(self.save_path()),
-            "init": spelled(draft.network.init),
-            "seed": str(draft.network.seed),
-            "feeds": {spec.name: draft.feed(spec.name).source for spec in draft.graph.inputs},
         }
 
-    def save_path(self) -> Path:
-        """A model from elsewhere is not overwritten unless that is asked for."""
-        if self.path and self.path.suffix.lower() == ".json":
-            return self.path
-        folder, stem = (self.path.parent, self.path.stem) if self.path else (Path(), "network")
-        taken = {file.name.removesuffix(".net.json") for file in folder.glob("*.net.json")}
-        return folder / f"{unique(stem, taken)}.net.json"
-
-    def change(self, draft: Draft, is_new: bool = False) -> None:
-        with self.lock:
-            self.history.record(draft)
-            if is_new:
-                self.do_stop()
-                self.openings += 1
-                self.running = self.finished = self.coach = self.errand = None
-                self.is_training = False
-            self._changed()
-
-    def _changed(self) -> None:
+    def _changed(self, is_new: bool = False) -> None:
         self.remark = ""
+        if is_new:
+            self.do_stop()
+            self.running = self.finished = self.coach = self.errand = None
+            self.is_training = False
         if self.options.automatic and self.draft.graph.nodes:
             self.do_run(was_asked_for=False)
         self._publish()
-
-    def do_edit(self, edit: str, **arguments: Any) -> None:
-        draft, self.selection = _EDITS[edit](self.draft, **arguments)
-        self.change(draft)
-
-    def do_undo(self) -> None:
-        self.history.undo()
-        self._changed()
-
-    def do_redo(self) -> None:
-        self.history.redo()
-        self._changed()
-
-    def do_select(self, box: str | None) -> None:
-        self.selection = box
-        self._publish()
-
-    def do_initialise(self, init: str, seed: str) -> None:
-        self.change(forms.reinitialised(self.draft, parsed(init) or None, parsed(seed) or 0))
-
-    def do_trust(self) -> None:
-        self.change(forms.trusted(self.draft))
-
-    def do_template(self, name: str) -> None:
-        source, build = TEMPLATES[name]
-        network, self.selection = build(), None
-        self.change(Draft(network, dict.fromkeys(network.inputs, Feed(source))), is_new=True)
-
-    def do_feed_choices(self) -> list[dict[str, str]]:
-        return feeds.choices()
-
-    def do_feed(self, names: list[str], source: str) -> None:
-        self.change(self.draft.with_feeds(dict.fromkeys(names, Feed(source))))
-
-    def do_upload(self, names: list[str], file: str, start: int, size: int, buffer: bytes) -> None:
-        """One piece of a file, since a websocket message is limited to 10 MB."""
-        if size > memory.tensor_limit():
-            raise WorkbenchError(
-                f'"{file}" is past the limit of {byte_size(memory.tensor_limit())}.'
-            )
-        self._upload[start:] = buffer
-        if len(self._upload) == size:
-            feed, self._upload = Feed(f"file:{file}", bytes(self._upload)), bytearray()
-            draft = self.draft.with_feeds(dict.fromkeys(names, feed))
-            for spec in draft.graph.inputs:
-                if spec.name in names:
-                    feed.data_for(draft.network, spec)  # refuses a bad file now, not at the run
-            self.change(draft)
-
-    def do_files(self) -> list[str]:
-        suffixes = (".net.json", ".onnx", ".onnxtxt")
-        found = (file for pattern in ("*", "*/*") for file in Path().glob(pattern))
-        return sorted(str(file) for file in found if file.name.lower().endswith(suffixes))[
-            :_MOST_FILES
-        ]
-
-    def do_open(self, path: str) -> None:
-        network = files.opened(path, trust=False)
-        self.path, self._saved, self.selection = Path(path), network, None
-        self.change(Draft(network), is_new=True)
-
-    def do_save(self, path: str, replacing: bool = True) -> bool:
-        """Returns False, and does nothing, where it would replace another file unasked."""
-        file = Path(path).expanduser()
-        if not replacing and file != self.path and file.exists():
-            return False
-        files.save(self.draft.network, file)
-        if file.suffix.lower() == ".json":
-            self.path, self._saved = file, self.draft.network
-        self._publish()
-        return True
-
-    def do_source(self, framework: str) -> str:
-        return to_source(self.draft.network, framework)
 
     def do_options(self, **changes: Any) -> None:
         changes = {k: tuple(v) if isinstance(v, list) else v for k, v in changes.items()}
@@ -200,15 +72,18 @@ class Session:
             self.running.cancel.set()
         last = self.last_run
         paused = last if last and last.status == "stopped" else None
-        self.running, self.remark = Attempt(self.draft, was_asked_for), ""
-        self.running.start(self.options, mode, paused, self._ended)
+        self.running = attempt = Attempt(self.draft, was_asked_for)
+        self.remark = ""
+        background.start(
+            partial(attempt.make, self.options, mode, paused), partial(self._ended, attempt)
+        )
         self._publish()
 
-    def _ended(self, attempt: Attempt) -> None:
+    def _ended(self, attempt: Attempt, error: str) -> None:
         with self.lock:
             if attempt is not self.running:
                 return
-            self.running, self.remark = None, attempt.remark
+            self.running, self.remark = None, error or attempt.remark
             if attempt.run:
                 self.previous, self.finished, self.errand = self.last_run, attempt, None
                 if attempt.was_asked_for:
@@ -225,14 +100,12 @@ class Session:
 
     def do_train(self, **options: str) -> None:
         self.do_stop()
-        self.coach, self.is_training = (
-            Coach(self.draft.network, self.options.device, **options),
-            True,
-        )
-        self.coach.when_over(self._trained)
+        self.coach = coach = Coach(self.draft.network, self.options.device, **options)
+        self.is_training = True
+        background.start(coach.finish, partial(self._trained, coach))
         self._publish()
 
-    def _trained(self, coach: Coach) -> None:
+    def _trained(self, coach: Coach, _: str) -> None:
         with self.lock:
             if coach is not self.coach:
                 return
@@ -264,18 +137,17 @@ class Session:
             "report": errand.report,
         }
         self.errand = errand
-        errand.start(work[name], self._errand_done)
+        background.start(work[name], partial(self._errand_done, errand))
         self._publish()
 
-    def _errand_done(self, errand: Errand) -> None:
+    def _errand_done(self, errand: Errand, error: str) -> None:
         with self.lock:
+            errand.text, errand.is_done = error or errand.text, True
             if errand is self.errand and errand.shrunk and errand.shrunk.network:
                 given = {name: Feed("data:shrunk", x) for name, x in errand.shrunk.inputs.items()}
                 self.change(Draft(errand.shrunk.network, given), is_new=True)
-                self.finished, self.errand = (
-                    Attempt(self.draft, False, run=errand.shrunk.run),
-                    errand,
-                )
+                self.finished = Attempt(self.draft, False, run=errand.shrunk.run)
+                self.errand = errand
             self._publish()
 
     def do_errand_state(self) -> dict[str, Any] | None:

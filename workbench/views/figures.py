@@ -145,9 +145,10 @@ def detail(name: str, value: Any, summary: Summary) -> Figure:
 
 def _draw_values(figure: Figure, axes: Axes, array: HostArray, summary: Summary) -> None:
     picture, peak = pictures.mosaic(array, 540, 360, 40), pictures.peak_of(array)
-    axes.imshow(pictures.pixels_of(picture, peak), aspect="auto", interpolation="nearest")
-    axes.set(xticks=[], yticks=[], frame_on=False)
     rows, columns = as_planes(array).shape[1:]
+    aspect: Any = "equal" if rows == columns > _MOST_LABELLED_CELLS[1] else "auto"
+    axes.imshow(pictures.pixels_of(picture, peak), aspect=aspect, interpolation="nearest")
+    axes.set(xticks=[], yticks=[], frame_on=False)
     caption = f"{rows:,} × {columns:,}"
     if picture.total > 1:
         some = f"{picture.shown} of " if picture.shown < picture.total else ""

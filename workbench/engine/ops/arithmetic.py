@@ -4,11 +4,20 @@ import functools
 import math
 import operator
 
-from workbench.engine.devices import Array, special, xp
+import numpy as np
+
+from workbench.engine.devices import Array, module_of, special, xp
 from workbench.engine.dtypes import is_float
 from workbench.engine.registry import composite, primitive
 from workbench.engine.tape import differentiable
 from workbench.errors import WorkbenchError
+
+# erf(x) = tanh(x · series(x²)) to within 3e-7 of its value, by a fit from 0 to 4.
+_ERF_SERIES = (
+    5.6881153e-09, 2.21905784e-08, -4.75492404e-06, 8.44629641e-05,
+    -0.000614627101, -0.000195431988, 0.102769897, 1.12837925,
+)  # fmt: skip
+_BLOCK = 1 << 16  # values that stay in the processor's cache
 
 
 @composite()
@@ -157,4 +166,15 @@ def log1p(x: Array) -> Array:
 
 @primitive([lambda dy, y, x: dy * (2 / math.sqrt(math.pi)) * xp.exp(-x * x)])
 def erf(x: Array) -> Array:
-    return special().erf(x).astype(x.dtype, copy=False)
+    if x.dtype != np.float32 or module_of(x) is not np:
+        return special().erf(x).astype(x.dtype, copy=False)
+    y = np.clip(x, -4, 4).reshape(-1)
+    for start in range(0, y.size, _BLOCK):  # SciPy's takes one value at a time, and is slower
+        part = y[start : start + _BLOCK]
+        squares, total = part * part, np.full_like(part, _ERF_SERIES[0])
+        for coefficient in _ERF_SERIES[1:]:
+            total *= squares
+            total += coefficient
+        total *= part
+        np.tanh(total, out=part)
+    return y.reshape(x.shape)
