@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -72,3 +74,11 @@ def test_an_unchecked_network_runs_up_to_its_problem():
     assert [problem.layer for problem in net.problems] == ["broken"]
     run = wb.run(net, np.ones((1, 2, 3)), check=False)
     assert (run.status, run.layers, run.failure.layer) == ("error", ["fine"], "broken")
+
+
+def test_a_warm_worker_forgets_a_deleted_variable(monkeypatch):
+    probe = nn.Lambda(lambda x: x * ("PROBE" in os.environ))
+    monkeypatch.setenv("PROBE", "1")
+    assert wb.run(probe, [1.0]).output == 1
+    monkeypatch.delenv("PROBE")
+    assert wb.run(probe, [1.0]).output == 0

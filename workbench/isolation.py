@@ -12,13 +12,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
+from workbench.engine.devices import BLOCKING
 from workbench.errors import WorkbenchError
 from workbench.views import scripts as view
 from workbench.worker.process import Echo
 from workbench.worker.scripts import Script, ScriptRecord, record_script
 from workbench.worker.supervision import checked_timeout, kind_of
 
-_BLOCKING, _NO_QUEUE = {"CUDA_LAUNCH_BLOCKING": "1"}, {"MXNET_ENGINE_TYPE": "NaiveEngine"}
+_NO_QUEUE = {"MXNET_ENGINE_TYPE": "NaiveEngine"}
 _NOTEBOOK_BYTES = 300_000  # of each stream: a flood would freeze the browser
 
 
@@ -110,7 +111,7 @@ def _with_true_line(script: Script, first: ScriptRecord) -> ScriptRecord:
         script, follows_every_line=True, share_stdin=False, timeout=30 + 20 * first.seconds
     )
     # Waiting after each line keeps memory as it was, on which a stray read depends.
-    for env in [_BLOCKING] * (first.status == "crashed") + [_BLOCKING | _NO_QUEUE]:
+    for env in [BLOCKING] * (first.status == "crashed") + [BLOCKING | _NO_QUEUE]:
         again = record_script(replace(replay, env={**script.env, **env}), (None, None))
         if kind_of(again.status, again.failure) == kind_of(first.status, first.failure):
             note = f"It surfaced at line {first.failure.line}, and was run again synchronously."

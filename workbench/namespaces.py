@@ -25,9 +25,11 @@ def global_reads(statement: ast.stmt) -> Iterator[str]:
 def submodules_used(source: str, variables: Mapping[str, Any]) -> list[str]:
     """For `xml.dom.minidom.parse`: importing `xml` alone does not bring the rest."""
     modules = {k: v.__name__ for k, v in variables.items() if isinstance(v, ModuleType)}
-    if not modules:
+    try:
+        tree = ast.parse(source if modules else "")
+    except SyntaxError:  # the child reports it, with its line
         return []
-    chains = (ast.unparse(n) for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Attribute))
+    chains = (ast.unparse(n) for n in ast.walk(tree) if isinstance(n, ast.Attribute))
     split = (chain.partition(".") for chain in chains)
     full = {f"{modules[root]}.{rest}" for root, _, rest in split if root in modules}
     return sorted(full & sys.modules.keys())

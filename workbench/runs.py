@@ -72,7 +72,7 @@ def run(
     check: with False, a network that has problems runs as far as it can.
     until: stops after this layer, or after the first "nan", "inf", "zero" or "empty" one.
         Given several, it stops at the first that it meets.
-    on_layer: is told the name of each layer as that starts.
+    on_layer: is told the name of each layer that has to be computed, as that starts.
     backward: also finds the gradients of `loss` against `target`, or else of the outputs' sum.
     """
     if backend not in BACKENDS:
@@ -120,6 +120,8 @@ def settings_of(
     dtype: Any,
 ) -> Settings:
     gpu_index(device)
+    if not isinstance(python, str | os.PathLike | None) or not isinstance(env, Mapping | None):
+        raise WorkbenchError("python must be an interpreter's path, and env a dict of variables.")
     precision = None if dtype is None else dtypes.lookup(dtype)
     if dtype is not None and str(precision) not in _PRECISIONS:
         raise WorkbenchError(
@@ -263,9 +265,9 @@ class Run:
 
     def report(self, folder: str | os.PathLike[str]) -> reports.Report:
         """Writes `repro.py` and `report.md`, and runs the script once to see if it reproduces."""
-        notes = replace(
-            self._notes, wrong=self._notes.wrong or "\n".join(map(str, self._findings[:3]))
-        )
+        notes = self._notes
+        if not notes.wrong and self._findings:
+            notes = replace(notes, wrong=self._findings[0].message, finding=self._findings[0])
         gpu = (
             "" if self.device == "cpu" else repr(environment.devices(self._record.settings.python))
         )

@@ -9,6 +9,7 @@ from tests.nn.cases import CASES
 from tests.support import crashes
 from tests.support.peers import assert_close, network_of, normal
 from workbench import nn
+from workbench.nn.function import SavedFunction
 from workbench.ui.feeds import Feed
 from workbench.ui.templates import TEMPLATES
 
@@ -149,3 +150,14 @@ def test_a_crash_between_a_users_modules_names_the_function():
     run = wb.run(Warp(), crashes.nan_grid()[1], backward=True)
     assert (run.status, run.failure.layer) == ("crashed", "grid_sample")
     assert np.isfinite(run["conv"]).all()
+
+
+def test_text_in_place_of_a_number_never_becomes_code(backend):
+    net = wb.Sequential(wb.Input("x", (2,)), nn.Softmax(axis="print('ran') or 0"), check=False)
+    with pytest.raises(wb.WorkbenchError, match="Not even check=False"):
+        wb.run(net, [1, 2], check=False, **backend)
+
+
+def test_two_saved_functions_keep_their_own_variables():
+    layers = (nn.Lambda(SavedFunction(f"k = {k}\nlambda x: k * x", True)) for k in (2, 3))
+    assert wb.Sequential(wb.Input("x", (1,)), *layers)([1], backend="torch") == 6

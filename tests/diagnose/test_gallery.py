@@ -275,3 +275,68 @@ def test_an_input_that_nothing_reads():
 def test_a_clip_that_leaves_nothing():
     net = wb.Network(nn.Dense(2)(nn.Op("Clip", name="clip")(nn.Dense(6)(X), 50.0, 60.0)))
     assert_first(wb.run(net, normal(8, 6)), "constant", "clip", "clip")
+
+
+def over_time(layer):
+    net = wb.Sequential(wb.Input("x", (None, 7, 8)), layer, nn.SequenceLast(axis=1), nn.Dense(3))
+    return net, normal(32, 7, 8)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(
+    ("name", "spoil", "expected"),
+    [
+        ("i2h_weight", scale_by(1e3), "saturated"),
+        ("h2h_weight", scale_by(1e3), "saturated"),
+        ("i2h_bias", set_all(-50), "saturated"),
+        ("h2h_weight", set_all(0), "constant"),
+    ],
+)
+def test_a_recurrent_layers_own_parameter_is_named(kind, name, spoil, expected):
+    net, x = over_time(kind(16, layout="NTC", name="cell"))
+    assert_first(wb.run(net, 255 * abs(x) / abs(x).max()), "exploding", "cell", "x")
+    spoil(net.params[f"cell.l0_{name}"])
+    assert_first(wb.run(net, x), expected, "cell", f"cell.l0_{name}")
+
+
+def test_attention_with_huge_queries():
+    net, x = over_time(nn.MultiHeadAttention(2, name="look"))
+    net.params["look.query_weight"] *= 1e4
+    assert_first(wb.run(net, x), "saturated", "look", "look.query_weight")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu", "elu"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_bias_that_kills_a_smooth_activation(activation, is_fused):
+    layers = [
+        nn.Dense(16, activation if is_fused else None, name="fc"),
+        *[nn.Activation(activation)] * (not is_fused),
+    ]
+    net = wb.Sequential(X, *layers, nn.Dense(3))
+    net.params["fc.bias"][...] = -30
+    assert wb.run(net, normal(8, 6)).findings[0].cause == "fc.bias"
+
+
+def test_a_residual_branch_may_start_shut_but_not_kill_its_block():
+    norm = nn.BatchNorm(gamma_initializer="zeros", name="norm")
+    net = wb.Network(nn.ReLU(name="relu")(nn.Add()(X, norm(nn.Dense(6)(X)))))
+    assert [x.severity for x in wb.run(net, normal(8, 6)).findings] == ["info"]
+    net.params.update({"norm.gamma": np.ones(6), "norm.beta": np.full(6, -100)})
+    assert_first(wb.run(net, normal(8, 6)), "zero", "relu", "norm.beta")
+
+
+def test_underflow_in_float16():
+    layers = (nn.Dense(32, "relu", name=f"w{at}") for at in range(4))
+    net = wb.Sequential(wb.Input("x", (32, 10), "float16"), *layers, init=nn.init.Normal(1e-3))
+    assert wb.run(net, normal(32, 10)).findings[0].cause == "w0.weight"
+
+
+def test_a_confident_tanh_and_a_regression_on_large_targets_are_healthy():
+    x, y = wb.sample_data("spiral")
+    for activation, units, target, loss in (
+        ("tanh", 2, y, "cross_entropy"),
+        ("relu", 1, x[:, :1] * 2e3 + 5e3, "mse"),
+    ):
+        layers = nn.Dense(32, activation), nn.Dense(32, activation), nn.Dense(units)
+        net = wb.Sequential(wb.Input("x", (None, 2)), *layers)
+        assert wb.train(net, (x, target), loss=loss, lr=0.03, epochs=60).findings == []

@@ -170,3 +170,27 @@ def test_a_name_stays_text_in_a_report(tmp_path):
 def test_nothing_wrong_cannot_be_shrunk():
     with pytest.raises(wb.WorkbenchError, match="nothing to shrink"):
         wb.shrink(wb.run(nn.Tanh(), [1.0]))
+
+
+def test_a_changed_weight_behind_dropout_and_a_changed_shape_are_no_rounding():
+    net, x = (
+        wb.Sequential(wb.Input("x", (None, 4)), nn.Dropout(0.5), nn.Dense(2, name="fc")),
+        normal(8, 4),
+    )
+    before = wb.run(net, x, training=True)
+    assert wb.compare(before, wb.run(net, x[:0], training=True)).verdict != "same"
+    net.params["fc.weight"] *= 100
+    assert wb.compare(before, wb.run(net, x, training=True, seed=1)).verdict == "bug"
+
+
+@pytest.mark.parametrize("backend", ["engine", "torch"])
+def test_a_reports_script_fails_on_the_finding(tmp_path, backend):
+    report = wb.run(nn.Op("Log"), np.float32([-1]), backend=backend).report(tmp_path)
+    assert report.reproduced
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 1
+
+
+def test_runs_of_different_data_cannot_be_shrunk():
+    runs = (wb.run(nn.Tanh(name="t"), [value]) for value in (1.0, 2.0))
+    with pytest.raises(wb.WorkbenchError, match="differ in their layers, weights or data"):
+        wb.shrink(wb.compare(*runs))

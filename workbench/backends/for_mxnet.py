@@ -43,9 +43,7 @@ def write(request: Request) -> Program:
     lines += [
         f"{variable} = tensor({script.literal(name)})" for name, variable in variables.items()
     ]
-    fixed = {
-        name for name, (parameter, _) in analysis.parameters.items() if not parameter.trainable
-    }
+    fixed = analysis.untrainable
     watched = {
         name: x
         for name, x in variables.items()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from workbench.diagnose import constant, empty, gradients, inf, nan, scale, units, zero
+from workbench.diagnose import constant, empty, gates, gradients, inf, nan, scale, units, zero
 from workbench.diagnose.findings import SEVERITIES, Finding
 from workbench.diagnose.trace import Trace
 from workbench.worker.records import Record
@@ -13,7 +13,7 @@ __all__ = ["Finding", "diagnose"]
 # These see for themselves where a symptom starts.
 _PLAIN = (gradients.not_finite, nan.find, inf.find, zero.find, empty.find, constant.unused_inputs)
 # What these see may well follow from something earlier. At one layer, the first rule wins.
-_SUBTLE = (units.find, constant.find, scale.find)
+_SUBTLE = (gates.find, units.find, constant.find, scale.find)
 
 
 def diagnose(record: Record) -> list[Finding]:

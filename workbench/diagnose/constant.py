@@ -31,7 +31,7 @@ def _by_construction(trace: Trace, node: LayerNode) -> Iterator[Finding]:
         yield trace.finding("constant", "error", node, node.name, message)
     factors = weights.factors(trace, node)
     filling = weights.filling(trace, factors[0]) if factors else None
-    if filling == 0:
+    if filling == 0 and len(factors) == 1:
         message = (
             f'"{node.name}" ignores its input and gives only its bias ({span(summary)}), because '
             f'"{factors[0]}" is all zero. Initialise it with other values, '
@@ -101,10 +101,13 @@ def _deaf(trace: Trace, node: LayerNode) -> Finding:
             "ReLU with nn.init.He(), normalisation or skip connections."
         )
         return trace.finding("vanishing", "error", node, node.name, f"{symptom}, {reason}")
+    if name := weights.depressing(trace, node):
+        reason = f'because "{name}" ({span(trace.summary(name))}) pushes all far below zero.'
+        return trace.finding("constant", "error", node, name, f"{symptom}, {reason}")
     reason = f"though what enters it varies ({span(entering or summary)}). Check what it computes."
     if weights.is_normalization(node):
         reason = "because it normalises a single value. Check its axis and the batch size."
-    elif trace.operation(node) == "clip" and entering:
+    elif node.layer.operation == "clip" and entering:
         reason = f"because all that enters it ({span(entering)}) is clipped. Widen its bounds."
     for name in trace.float_inputs[:1]:
         again = trials.with_replaced(trace, name, trials.noise(trace.summary(name)), node)

@@ -1,6 +1,6 @@
 """What a finding is, and the phrases that findings share."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from workbench.wording import counted
@@ -21,6 +21,11 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+    def with_advice(self, advice: str) -> "Finding":
+        twin = replace(self, message=f"{self.message} {advice}")
+        vars(twin)["_origin"] = self.origin()
+        return twin
 
     def origin(self) -> Any:
         """The record that it is about."""

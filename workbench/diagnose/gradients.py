@@ -21,6 +21,7 @@ _STEPPED = (
     "cast",
     "greater",
     "less",
+    "detach",
 )
 _MOST_CHANGE = 1e5  # in a gradient's length, from the last layer to the first
 _PERFECT_LOSS = 1e-5
@@ -63,7 +64,7 @@ def not_finite(trace: Trace) -> Iterator[Finding]:
     node = max(
         makers,
         key=lambda node: (
-            trace.operation(node) in _STEEP,
+            node.layer.operation in _STEEP,
             bool(trace.summary(node.activation).symptom),
         ),
     )
@@ -93,7 +94,7 @@ def _why_not_finite(trace: Trace, node: LayerNode) -> str:
             "a gradient of 0, and 0 times its NaN or Inf is NaN. Make its "
             "input safe with a Where too."
         )
-    if entering and entering.zero_fraction and trace.operation(node) in ("sqrt", "pow"):
+    if entering and entering.zero_fraction and node.layer.operation in ("sqrt", "pow"):
         zeros = round(entering.zero_fraction * entering.size)
         return (
             f"because a root is infinitely steep at zero, and {zeros:,} of its inputs are "
@@ -124,15 +125,16 @@ def _blocked(trace: Trace, starved: list[LayerNode]) -> Iterator[Finding]:
     node = starved[-1]
     while not _length(trace, node.activation) and (later := trace.readers.get(node.activation)):
         node = later[0]
-        if trace.operation(node) in _STEPPED:
+        if node.layer.operation in _STEPPED:
             break
-    operation = trace.operation(node)
+    operation = node.layer.operation
     severity: Severity = "warning"
     reason = "its slope is zero on all that enters it. Check its range"
     if operation in _STEPPED:
         reason = (
             f"{node.layer.label} is a step, whose slope is zero. Use a smooth function in training"
         )
+        reason = "it cuts the graph. Remove it" if operation == "detach" else reason
     elif not trace.snapshot.loss and (operation == "softmax" or weights.is_normalization(node)):
         reason, severity = "its outputs always have the same sum. Give a loss and a target", "info"
     elif not _length(trace, node.activation):

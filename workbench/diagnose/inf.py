@@ -21,9 +21,9 @@ def faults_and_masks(trace: Trace) -> tuple[list[Spread], list[Spread]]:
     for spread in trace.spreads(lambda summary: summary.inf_count):
         inside = {node.name for node in spread.nodes}
         readers = {n.name: n for value in spread.values for n in trace.readers.get(value, ())}
-        exits = [trace.operation(node) for name, node in readers.items() if name not in inside]
+        exits = [node.layer.operation for name, node in readers.items() if name not in inside]
         spoiled = [nan for nan in nans if nan.first.name in inside | readers.keys()]
-        written = spread.source or trace.operation(spread.first) in _WRITE_MASKS
+        written = spread.source or spread.first.layer.operation in _WRITE_MASKS
         is_constant = written and trace.signal.isdisjoint([spread.source, *spread.first.sources])
         is_mask = written and exits and set(exits) <= set(_TAKE_MASKS)
         if not trace.reaches_end(spread) and (is_mask or (is_constant and not spoiled)):
@@ -48,7 +48,7 @@ def find(trace: Trace) -> Iterator[Finding]:
         yield spread.finding("inf", trace.severity(spread), cause, message)
     meant = {mask.source for mask in masks}
     for name in trace.float_inputs:
-        is_mask = all(trace.operation(node) in _TAKE_MASKS for node in trace.readers.get(name, ()))
+        is_mask = all(node.layer.operation in _TAKE_MASKS for node in trace.readers.get(name, ()))
         if (count := trace.summary(name).inf_count) and name not in meant and not is_mask:
             symptom = f"{share(count, trace.summary(name), name)} infinite"
             message = f"{symptom}. Check where that input comes from."
@@ -63,7 +63,7 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
             f"because {trace.title(spread.source)} already holds {count:,} Inf. "
             "Check where it comes from."
         )
-    operation, entering = trace.operation(node), trace.entering(node)
+    operation, entering = node.layer.operation, trace.entering(node)
     if entering is None or operation == "sequencemask":
         return None, "because it writes that value. Use a large finite number."
     at_zero = {"div": 1, "reciprocal": 0, "log": 0}.get(operation)

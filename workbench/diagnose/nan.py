@@ -98,7 +98,7 @@ def _constant_column(trace: Trace, node: LayerNode) -> tuple[str, str] | None:
 
 
 def _made_here(trace: Trace, node: LayerNode) -> tuple[str | None, str]:
-    operation, entering = trace.operation(node), trace.entering(node)
+    operation, entering = node.layer.operation, trace.entering(node)
     if entering and operation in _DOMAINS:
         return None, (
             f"because {node.layer.label} needs {_DOMAINS[operation]}, and "

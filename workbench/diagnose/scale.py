@@ -42,13 +42,14 @@ def blame(trace: Trace, value: str, grows: bool) -> Blame | None:
     steps: list[tuple[float, LayerNode]] = []  # the logarithm of each layer's gain, last first
     sign, last = (1 if grows else -1), trace.snapshot.producers.get(value)
     while node := trace.snapshot.producers.get(value):
-        if node is not last and trace.operation(node) in _BOUNDED and grows:
+        if node is not last and node.layer.operation in _BOUNDED and grows:
             break
         sources = [name for name in node.sources if name in trace.signal]
         value = max(sources, key=lambda name: typical(trace.summary(name)), default="")
         restarts = not value or weights.is_normalization(node)
         entering = 1.0 if restarts else typical(trace.summary(value))
-        if entering and (leaving := _result(trace, node)):
+        leaving = _result(trace, node) if node is last else typical(trace.summary(node.activation))
+        if entering and leaving:
             steps.append((sign * (math.log(leaving) - math.log(entering)), node))
         if restarts:
             value = ""
@@ -82,7 +83,11 @@ def _driver(trace: Trace, node: LayerNode, grows: bool) -> str:
         for x in weights.offsets(trace, node)
         if 2 * typical(trace.summary(x)) > _result(trace, node)
     )
-    return next(iter([*(large if grows else ()), *weights.factors(trace, node)]), node.name)
+    factors = sorted(
+        weights.factors(trace, node), key=lambda x: typical(trace.summary(x)), reverse=grows
+    )
+    first = large if grows else filter(None, [weights.depressing(trace, node)])
+    return next(iter([*first, *factors]), node.name)
 
 
 def _about_input(trace: Trace, name: str) -> str:
@@ -111,7 +116,9 @@ def find(trace: Trace) -> Iterator[Finding]:
     if not mixing:
         return
     sizes = [_result(trace, node) for node in mixing]
-    large = _LARGE * (1 if sizes[-1] > _LARGE else _BEYOND_RESCUE)
+    # A trained regression rightly grows to the size of its targets.
+    is_meant = _LARGE < sizes[-1] < 100 * _LARGE and weights.looks_trained(trace, mixing[-1])
+    large = _LARGE * (1 if sizes[-1] > _LARGE and not is_meant else _BEYOND_RESCUE)
     small = _SMALL / (1 if sizes[-1] < _SMALL else _BEYOND_RESCUE)
     fed = typical(trace.summary(mixing[0].sources[0]))
     if fed > _UNSCALED and sizes[0] > _UNSCALED / 3:

@@ -191,10 +191,6 @@ class Trace:
     def title(self, value: str) -> str:
         return f'{"input " if value in self.snapshot.inputs else ""}"{self.name(value)}"'
 
-    def operation(self, node: LayerNode) -> str:
-        """What made the layer's result, in lower case: its activation function if it has one."""
-        return (getattr(node.layer, "activation", None) or node.layer.label).lower()
-
     def entering(self, node: LayerNode) -> Summary | None:
         """What `operation` was applied to."""
         before = self.record.summaries.get(("pre_activation", node.name))

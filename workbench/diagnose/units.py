@@ -12,16 +12,16 @@ from workbench.graph.structure import LayerNode
 # A healthy network has some silent units: up to about half, when it is deep and untrained.
 _MOST_DEAD, _FEWEST_SAMPLES = 0.75, 16
 _MOST_KILLED, _FEWEST_SAMPLES_IF_KILLED = 0.25, 2  # where a bias is plainly the reason
-_MOST_SATURATED, _EDGE = 0.7, 0.99
+_MOST_SATURATED, _MOST_SATURATED_IF_TRAINED, _EDGE = 0.7, 0.9, 0.99
 _SURE = 300  # a score far past what training makes of an easy task
 
 
 def find(trace: Trace) -> Iterator[Finding]:
     for node in trace.record.finished:
         if node.activation in trace.signal:
-            if trace.operation(node) == "relu":
+            if node.layer.operation == "relu":
                 yield from _dead(trace, node)
-            elif trace.operation(node) in ("sigmoid", "tanh"):
+            elif node.layer.operation in ("sigmoid", "tanh"):
                 yield from _saturated(trace, node)
 
 
@@ -60,7 +60,7 @@ def _dead(trace: Trace, node: LayerNode) -> Iterator[Finding]:
 
 
 def _saturated(trace: Trace, node: LayerNode) -> Iterator[Finding]:
-    summary, operation = trace.summary(node.activation), trace.operation(node)
+    summary, operation = trace.summary(node.activation), node.layer.operation
     centre, reach = (0.5, 0.5) if operation == "sigmoid" else (0.0, 1.0)
     # An output may well be confident. It is a fault only once rounding leaves it no slope at all.
     is_output = node.activation in trace.ends
@@ -70,7 +70,10 @@ def _saturated(trace: Trace, node: LayerNode) -> Iterator[Finding]:
         return
     values = trace.values(node.activation)
     share = 0 if values is None else np.mean(np.abs(values - centre) >= edge * reach)
-    if share < _MOST_SATURATED or not trace.cuts_off(node):  # a gate may be wide open
+    is_trained = weights.looks_trained(trace, weights.maker(trace, node))
+    if share < (
+        _MOST_SATURATED_IF_TRAINED if is_trained else _MOST_SATURATED
+    ) or not trace.cuts_off(node):  # a gate may be wide open
         return
     maker, entering = weights.maker(trace, node), trace.entering(node)
     source = maker.activation if maker and node.layer.label != "RNN" else node.sources[0]

@@ -8,6 +8,7 @@ from workbench.nn import init
 OFFSETS = ("bias", "beta", "running_mean")  # the parameters that are zero in a healthy network
 PRODUCTS = ("mul", "matmul", "gemm", "einsum", "conv", "convtranspose")
 _CARRYING = ("Transpose", "Identity", "Cast")
+_SUMMING = ("Add", "Sum", "Identity")
 _RECURRENT = ("rnn", "gru", "lstm")
 
 
@@ -55,6 +56,31 @@ def maker(trace: Trace, node: LayerNode) -> LayerNode | None:
     if ("pre_activation", node.name) in trace.record.summaries:
         return node
     return trace.snapshot.producers.get(node.sources[0]) if node.sources else None
+
+
+def depressing(trace: Trace, node: LayerNode) -> str | None:
+    """The parameter that makes all that enters an activation function negative, if one does."""
+    entering, source = trace.entering(node), maker(trace, node)
+    if entering is None or not entering.max <= 0:
+        return None
+    while source:
+        for name in offsets(trace, source):
+            bias = trace.summary(name)
+            if bias.max < 0 and entering.max - bias.mean >= 0:  # without it, some would pass
+                return name
+        for name in trace.reads(source):
+            if name.endswith("running_mean") and trace.summary(name).min > -entering.max / 2 > 0:
+                return name
+        made = [name for name in source.sources if name in trace.snapshot.producers]
+        lowest = min(made, key=lambda name: trace.summary(name).mean, default="")
+        source = trace.snapshot.producers.get(lowest) if source.layer.label in _SUMMING else None
+    return None
+
+
+def looks_trained(trace: Trace, node: LayerNode | None) -> bool:
+    """A bias starts as one value throughout, most often zero."""
+    biases = [trace.summary(name) for name in offsets(trace, node)] if node else []
+    return any(x.min != x.max or (x.size == 1 and x.max != 0) for x in biases)
 
 
 def filling(trace: Trace, name: str) -> float | None:

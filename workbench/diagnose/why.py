@@ -5,6 +5,7 @@ replaced, and halving that set finds one that the cell depends on.
 """
 
 import math
+import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -53,8 +54,7 @@ class Trail:
 
 
 def follow(record: Record, value: str, index: int | Sequence[int] | None) -> Trail:
-    if record.snapshot.module:
-        raise WorkbenchError("That needs a Network. Make one with wb.from_torch(module, x).")
+    record.snapshot.require_network()
     trace, deadline = Trace(record), time.monotonic() + _MOST_SECONDS
     if (array := trace.values(value, most=math.inf)) is None:
         raise WorkbenchError(f'"{trace.name(value)}" has no numbers to follow.')
@@ -70,7 +70,7 @@ def follow(record: Record, value: str, index: int | Sequence[int] | None) -> Tra
         before = trace.values(node.name, "pre_activation", math.inf)
         if before is not None and not _is_inherited(word, before[place]):
             return Trail(
-                cells, f'"{node.name}" made it, as {trace.operation(node)} of {before[place]:.4g}.'
+                cells, f'"{node.name}" made it, as {node.layer.operation} of {before[place]:.4g}.'
             )
         key: Key = ("value", value) if before is None else ("pre_activation", node.name)
         if not (source := _source(trace, node, key, place, word)):
@@ -91,7 +91,9 @@ def _chosen(name: str, array: HostArray, index: int | Sequence[int] | None) -> I
     try:
         if isinstance(index, int | np.integer):
             return _unflattened(range(array.size)[index], array.shape)
-        return tuple(range(size)[at] for size, at in zip(array.shape, index, strict=True))
+        return tuple(
+            range(size)[operator.index(at)] for size, at in zip(array.shape, index, strict=True)
+        )
     except (IndexError, TypeError, ValueError):
         raise WorkbenchError(
             f'"{name}" has shape {array.shape}, so it has no cell {index!r}. Give one whole number '

@@ -47,10 +47,16 @@ def find(trace: Trace) -> Iterator[Finding]:
             trace.signal.isdisjoint(spread.values)
             or spread.source in trace.snapshot.producers  # zeros that the model made on purpose
             or spread.first.activation not in spread.values
-            or (not spread.source and trace.operation(spread.first) in _INNOCENT)
+            or (not spread.source and spread.first.layer.operation in _INNOCENT)
         ):
             continue
         elif spread.source in data and not no_data:  # such as a recurrent network's first state
+            severity = "info"
+        elif spread.first.name == trace.snapshot.loss:
+            is_one_score = trace.summary(spread.first.sources[0]).shape[-1:] == (1,)
+            if not is_one_score or spread.first.layer.operation != "crossentropyloss":
+                continue  # a perfect fit
+        elif spread.source and weights.is_normalization(spread.first):  # a branch that starts shut
             severity = "info"
         cause, reason = _explained(trace, spread)
         summary = trace.summary(spread.values[0])
@@ -77,7 +83,7 @@ def _is_quantity(trace: Trace, spread: Spread) -> bool:
     if spread.first.name == trace.snapshot.loss:
         return False
     is_float = (dtypes.is_float(trace.summary(name).dtype) for name in spread.values)
-    return any(is_float) or trace.operation(spread.first) in ("cast", "div")
+    return any(is_float) or spread.first.layer.operation in ("cast", "div")
 
 
 def _carriers(trace: Trace, node: LayerNode) -> list[str]:
@@ -106,7 +112,7 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         also = [
             name
             for name in trace.snapshot.analysis.owned.get(node.name, ())
-            if name != spread.source and _is_zero(trace.summary(name))
+            if name != spread.source and "running" not in name and _is_zero(trace.summary(name))
         ]
         others = f" and {quoted(also)} {'is' if len(also) == 1 else 'are'} zero" if also else ""
         remedy = "Initialise it with other values, such as nn.init.Xavier()."
@@ -121,10 +127,17 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         shown = _tried(trace, spread.source, trials.noise(trace.summary(spread.source)), node)
         return None, f"because {trace.title(spread.source)} is all zero{others}.{shown} {remedy}"
 
-    operation, entering = trace.operation(node), trace.entering(node)
+    operation, entering = node.layer.operation, trace.entering(node)
     if entering is None:
         return None, "because it is a constant."
-    if operation in _RECTIFIERS and entering.max <= 0:
+    if operation == "crossentropyloss":
+        return None, (
+            "because a softmax over one score is always 1. Give the last layer a unit for each "
+            'class, or use "binary_cross_entropy".'
+        )
+    if _is_zero(entering):  # before its own activation function, which is then innocent
+        entering = trace.summary(node.sources[0])
+    elif operation in _RECTIFIERS and entering.max <= 0:
         return _rectified(trace, node, entering)
     if operation == "dropout":
         return None, "because it dropped every one. Lower its rate."
@@ -135,6 +148,8 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         return mask, f'because "{mask}" picks zero everywhere. Check whether that mask is inverted.'
     if operation == "div" and not dtypes.is_float(entering.dtype):
         return None, f"because integers {span(entering)} divide to 0. Cast them to float first."
+    if operation in _UNDERFLOWING and (name := weights.depressing(trace, node)):
+        return name, f"because {operation} underflows: {_held_down(trace, node, name)}"
     if operation in _UNDERFLOWING:
         return None, f"because {operation} underflows on values {span(entering)}. Scale them down."
     if "norm" in operation or operation == "logsoftmax":
@@ -170,17 +185,16 @@ def _tried(trace: Trace, name: str, values: HostArray, node: LayerNode) -> str:
     return f' With {change} there, "{node.name}" is {"still" if _is_zero(again) else "not"} zero.'
 
 
+def _held_down(trace: Trace, node: LayerNode, name: str) -> str:
+    bias = trace.summary(name)
+    shown = _tried(trace, name, np.zeros(bias.shape, bias.dtype), node)
+    return f'"{name}" ({span(bias)}) pushes them below zero.{shown} Bring it nearer to zero.'
+
+
 def _rectified(trace: Trace, node: LayerNode, entering: Summary) -> tuple[str | None, str]:
     reason = f"because no value that enters its ReLU is positive ({span(entering)})"
     if node.activation in trace.ends and entering.shape[-1:] == (1,):
         return None, f"{reason}. A regression's last layer needs no ReLU: remove it."
-    maker = weights.maker(trace, node)
-    for name in weights.offsets(trace, maker) if maker else ():
-        bias = trace.summary(name)
-        if bias.max < 0 and entering.max - bias.mean >= 0:  # without it, some would pass
-            shown = _tried(trace, name, np.zeros(bias.shape, bias.dtype), node)
-            return (
-                name,
-                f'{reason}: "{name}" ({span(bias)}) pushes them below zero.{shown} Raise it.',
-            )
+    if name := weights.depressing(trace, node):
+        return name, f"{reason}: {_held_down(trace, node, name)}"
     return None, f"{reason}. Centre the input, use LeakyReLU, or drop the ReLU from a last layer."

@@ -16,6 +16,7 @@ from workbench.errors import WorkbenchError
 Array: TypeAlias = Any  # NumPy's, CuPy's, or either one traced by a tape
 HostArray: TypeAlias = np.ndarray[Any, Any]
 
+BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}  # the environment in which CUDA's errors come at once
 NO_CUPY = (
     'CuPy cannot be imported ({error}). Run pip install "cupy-cuda13x[ctk]", or '
     '"cupy-cuda12x[ctk]" where nvidia-smi shows CUDA 12.'

@@ -24,12 +24,12 @@ class Arrays:
     inputs: Mapping[str, HostArray]
     target: HostArray
     size: int
-    is_exact: bool  # the network takes no other batch size, so a short last batch is left out
+    shortest: int  # a last batch with fewer samples is left out
     random: np.random.Generator | None
 
     def __len__(self) -> int:
-        count = len(self.target) / self.size
-        return int(count) if self.is_exact else math.ceil(count)
+        whole, rest = divmod(len(self.target), self.size)
+        return whole + (rest >= self.shortest)
 
     def __iter__(self) -> Iterator[Pair]:
         count = len(self.target)
@@ -73,7 +73,8 @@ def batches_of(
             f"Each sample needs a target, but {shapes} and the target has {target.shape}. Put the "
             "samples on the first axis, or give an iterable of batches."
         )
-    return Arrays(inputs, target, size or fixed or _USUAL_BATCH, fixed is not None, random)
+    needs_two = any(layer.label == "BatchNorm" for layer in network.layers.values())
+    return Arrays(inputs, target, size or fixed or _USUAL_BATCH, fixed or 1 + needs_two, random)
 
 
 def split(data: Iterable[Pair], share: float, seed: int) -> tuple[Arrays, Arrays]:

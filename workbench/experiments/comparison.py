@@ -31,6 +31,7 @@ Verdict = Literal["same", "rounding", "bug"]
 
 _MOST_SECONDS = 60
 _SENSITIVITY = 100  # times what rounding a layer's inputs does to its result
+_PLAINLY_APART = 0.05
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -110,7 +111,7 @@ def compare(run_a: Run, run_b: Run) -> Comparison:
             reason += f' (the referee stopped at "{node.name}", after {_MOST_SECONDS} s)'
             break
         gap = f'They part at "{node.name}" ({node.layer.label}), {_amount(errors[node.name])}.'
-        if node is apart[0] and (change := _change(a, b, node)):
+        if change := _change(a, b, node):
             return result("bug", node.name, f"{gap} That is no rounding: {change}.")
         if _draws(a.record, node):
             reason = f'rounding, and the random numbers that "{node.name}" draws'
@@ -127,10 +128,8 @@ def compare(run_a: Run, run_b: Run) -> Comparison:
                 f"{gap} Against float64, {said[0]} and {said[1]}.",
                 runs[faults[1] > faults[0]],
             )
-        if a.snapshot.module and errors[node.name] > 0.05:
-            return result(
-                "bug", node.name, f"{gap} No referee can run a module; see wb.from_torch."
-            )
+        if errors[node.name] > _PLAINLY_APART and node is apart[0] and not _is_refereed(a, node):
+            return result("bug", node.name, f"{gap} The referee cannot say which is right.")
     if bool(run_a.failure) != bool(run_b.failure):
         side = int(bool(run_b.failure))
         failure: Any = runs[side].failure
@@ -174,8 +173,26 @@ def _values(trace: Trace, name: str) -> HostArray | None:
 
 def _error(a: Trace, b: Trace, node: LayerNode) -> float:
     pairs = zip(node.outputs, b.snapshot.nodes[node.name].outputs, strict=False)
-    arrays = ((_values(a, mine), _values(b, theirs)) for mine, theirs in pairs if mine and theirs)
-    return max((distance(x, y) for x, y in arrays if x is not None and y is not None), default=0.0)
+    errors = [0.0]
+    for names in filter(all, pairs):
+        x, y = (_values(trace, name) for trace, name in zip((a, b), names, strict=True))
+        if x is not None and y is not None:
+            errors.append(distance(x, y))
+        else:  # empty, complex, text or a sequence
+            x, y = (
+                trace.record.tensors.kept.get(("value", name))
+                for trace, name in zip((a, b), names, strict=True)
+            )
+            errors.append(0.0 if repr(_listed(x)) == repr(_listed(y)) else math.inf)
+    return max(errors)
+
+
+def _listed(value: Any) -> Any:
+    return (
+        [*map(_listed, value)]
+        if isinstance(value, list)
+        else (np.shape(value), np.ravel(value).tolist())
+    )
 
 
 def _change(a: Trace, b: Trace, node: LayerNode) -> str | None:
@@ -206,7 +223,7 @@ def _draws(record: Record, node: LayerNode) -> bool:
     return bool(drops) or node.layer.label.startswith(_RANDOM)
 
 
-def refereed(trace: Trace, layer: str, jitter: float = 0) -> HostArray | None:
+def _refereed(trace: Trace, layer: str, jitter: float = 0) -> HostArray | None:
     """What a layer should have given, on the values that it was given."""
     node, random = trace.snapshot.nodes[layer], np.random.default_rng(0)
     if trace.snapshot.module:
@@ -232,10 +249,14 @@ def refereed(trace: Trace, layer: str, jitter: float = 0) -> HostArray | None:
     )
 
 
+def _is_refereed(trace: Trace, node: LayerNode) -> bool:
+    return len(node.outputs) == 1 and _refereed(trace, node.name) is not None
+
+
 def _fault(trace: Trace, layer: str) -> float:
     """How far a layer is from the referee, or 0 if rounding explains it."""
     node = trace.snapshot.nodes[layer]
-    actual, expected = _values(trace, node.activation), refereed(trace, layer)
+    actual, expected = _values(trace, node.activation), _refereed(trace, layer)
     if actual is None or expected is None:
         return 0.0
     allowed = _tolerance(actual.dtype, *(trace.summary(name).dtype for name in node.sources))
@@ -243,7 +264,7 @@ def _fault(trace: Trace, layer: str) -> float:
         error = distance(actual, expected.astype(actual.dtype))
     if error <= allowed:
         return 0.0
-    shaken = refereed(trace, layer, jitter=allowed / 1e4) if math.isfinite(error) else None
+    shaken = _refereed(trace, layer, jitter=allowed / 1e4) if math.isfinite(error) else None
     return (
         0.0 if shaken is not None and error <= _SENSITIVITY * distance(shaken, expected) else error
     )
@@ -269,7 +290,7 @@ def _gradient_errors(runs: tuple[Run, Run], record: Record) -> Iterator[tuple[st
                     np.abs([a[name], b[name].reshape(a[name].shape)]).max(initial=0)
                     < 1e-4 * largest
                 )
-                if not is_noise and (error := distance(a[name], b[name])) > 0.05:
+                if not is_noise and (error := distance(a[name], b[name])) > _PLAINLY_APART:
                     yield node.name, name, error
 
 

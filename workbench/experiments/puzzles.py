@@ -125,5 +125,5 @@ def puzzle(seed: int = 0) -> Puzzle:
     if fault.filled:
         parameter, value, count = fault.filled
         network.params[f"layer{place}.{parameter}"].reshape(-1)[:count] = value
-    data = sample_data(str(random.choice(["moons", "circles"])), seed % 2**32)
+    data = sample_data(str(random.choice(["moons", "circles"])), seed)
     return Puzzle(network, data[0][:32], fault.hint, f'"layer{place}" {fault.answer}.', _data=data)

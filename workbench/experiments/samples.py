@@ -6,6 +6,7 @@ import numpy as np
 
 from workbench.engine.devices import HostArray
 from workbench.errors import UnknownName
+from workbench.graph.network import checked_seed
 from workbench.wording import suggestion
 
 Pair = tuple[HostArray, HostArray]
@@ -65,5 +66,5 @@ def sample_data(name: str, seed: int = 0) -> Pair:
     """
     if name not in SAMPLES:
         raise UnknownName(f"There is no sample data {name!r}. {suggestion(name, SAMPLES)}")
-    x, y = SAMPLES[name](seed)
+    x, y = SAMPLES[name](checked_seed(seed) % 2**32)
     return x.astype(np.float32 if x.dtype.kind == "f" else np.int64), y.astype(np.int64)

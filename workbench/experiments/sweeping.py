@@ -4,6 +4,7 @@ import inspect
 import itertools
 import os
 import pickle
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Sweep:
     """`rows` has each cell's values with its `status`, `layer`, `signal`, `message` and `seconds`.
 
     The status is a Run's, or "refused" where building or checking the network raised an error.
+    Where the grid has a key such as "layer", the result's is "run_layer".
     """
 
     grid: Mapping[str, Sequence[Any]]
@@ -103,6 +105,10 @@ def sweep(
     own = [key for key in lists if key in formals or (takes_any and key not in _RUN_OPTIONS)]
     if unknown := {*lists, *options}.difference(own, _RUN_OPTIONS):
         raise WorkbenchError(f"Neither the function nor wb.run takes {quoted(sorted(unknown))}.")
+    if lists.keys() & {"status", "message"}:
+        raise WorkbenchError('"status" and "message" are columns of the result. Rename that key.')
+    cancel = threading.Event()
+    options = options if executor else {"cancel": cancel} | options
     pool = executor or ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS))
     jobs = (
         (
@@ -120,16 +126,21 @@ def sweep(
     try:
         with progress.line() as show:
             for cell, future in zip(cells, futures, strict=True):
-                rows.append(cell | future.result())
+                rows.append(_joined(cell, future.result()))
                 show(f"Sweeping: {len(rows):,} of {len(cells):,}")
     except KeyboardInterrupt:
-        rows += (cell | _row("cancelled") for cell in cells[len(rows) :])
+        rows += (_joined(cell, _row("cancelled")) for cell in cells[len(rows) :])
     finally:
+        cancel.set()
         for future in futures:
             future.cancel()
         if not executor:
             pool.shutdown(wait=False)
     return Sweep(lists, rows)
+
+
+def _joined(cell: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    return cell | {f"run_{key}" if key in cell else key: value for key, value in result.items()}
 
 
 def _row(status: str, message: str = "", **more: Any) -> dict[str, Any]:
@@ -154,6 +165,8 @@ def _run_cell(
         made = build(**arguments)
         if isinstance(made, Network):
             made = made, {spec.name: patterned(made, spec, "random") for spec in made.graph.inputs}
+        if not isinstance(made, runs.Run | tuple):
+            raise WorkbenchError("The function must return a network, or (network, inputs).")
         run = made if isinstance(made, runs.Run) else runs.run(*made, **options)
     except Exception as error:
         return _row("refused", str(error) if isinstance(error, WorkbenchError) else repr(error))

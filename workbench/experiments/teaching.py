@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.engine import plan
-from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.errors import WorkbenchError
 from workbench.experiments.batches import Arrays, Pair, fixed_batch_size
@@ -26,7 +25,7 @@ from workbench.worker.records import Settings
 from workbench.worker.snapshot import Snapshot
 from workbench.worker.trainer import Batch
 
-Script = Generator[Batch, wire.Reply, None]
+Dialogue = Generator[Batch, wire.Reply, None]
 
 _WATCH_EVERY = 10  # steps
 _GRID, _MOST_POINTS, _BOUNDARY_SECONDS = 64, 600, 0.3
@@ -54,9 +53,9 @@ class Teacher:
         taken = snapshot.take(self.network, inputs, self.settings.precision, True)
         return taken if target is None else snapshot.with_loss(taken, self.loss, target)
 
-    def script(
+    def dialogue(
         self, data: Iterable[Pair], validation: Iterable[Pair] | None, epochs: int
-    ) -> Script:
+    ) -> Dialogue:
         history = self.history
         for _ in range(epochs):
             start = len(history.losses)
@@ -79,7 +78,7 @@ class Teacher:
         given = feeding.by_name(graph.inputs, inputs)
         arrays = [
             feeding.converted(
-                replace(x, dtype=precision if precision and dtypes.is_float(x.dtype) else x.dtype),
+                x.in_precision(precision),
                 given[x.name],
                 [],
             )
@@ -96,7 +95,7 @@ class Teacher:
             dict(zip(frozen.inputs, arrays, strict=True)), number, steps, frozen.loss, learns=learns
         ), frozen
 
-    def _learn(self, inputs: Any, target: Any) -> Script:
+    def _learn(self, inputs: Any, target: Any) -> Dialogue:
         history, step = self.history, len(self.history.losses)
         batch, frozen = self._batch(inputs, target, learns=True)
         *arrays, labels = batch.inputs.values()
@@ -129,7 +128,7 @@ class Teacher:
         for layer, share in dead.items():
             self.history.dead_shares[layer].append(share)
 
-    def _validate(self, data: Iterable[Pair]) -> Script:
+    def _validate(self, data: Iterable[Pair]) -> Dialogue:
         rows = []
         for inputs, target in map(unpacked, data):
             batch, frozen = self._batch(inputs, target)
@@ -143,7 +142,7 @@ class Teacher:
                     float(np.average(accuracies, weights=counts))
                 )
 
-    def _draw_boundary(self, data: Iterable[Pair]) -> Script:
+    def _draw_boundary(self, data: Iterable[Pair]) -> Dialogue:
         if not isinstance(data, Arrays) or not self.history.accuracies:
             return
         points, *others = data.inputs.values()

@@ -17,7 +17,7 @@ from workbench.engine import dtypes, optimizers
 from workbench.engine.optimizers import Optimizer
 from workbench.errors import WorkbenchError
 from workbench.experiments import batches, progress
-from workbench.experiments.teaching import Script, Teacher, peeked
+from workbench.experiments.teaching import Dialogue, Teacher, peeked
 from workbench.graph.layer import Layer
 from workbench.graph.network import Network
 from workbench.wording import counted, suggestion
@@ -89,7 +89,7 @@ def train(
     frozen = teacher.frozen(*first)
     total = epochs * len(stream) if isinstance(stream, Sized) else None
     method = Optimizer(optimizer, float(lr), float(momentum), float(decay), clip or None)
-    training = Training(teacher, frozen, method, teacher.script(stream, held_out, epochs), total)
+    training = Training(teacher, frozen, method, teacher.dialogue(stream, held_out, epochs), total)
     if wait:
         progress.follow(training)
     return training
@@ -124,7 +124,7 @@ def _rectifiers(frozen: Snapshot) -> dict[str, int]:
     return {
         node.activation: frozen.unit_axis(node)
         for node in frozen.graph.nodes
-        if (getattr(node.layer, "activation", None) or node.layer.label).lower() == "relu"
+        if node.layer.operation == "relu"
     }
 
 
@@ -139,12 +139,12 @@ class Training:
         teacher: Teacher,
         frozen: Snapshot,
         optimizer: Optimizer,
-        script: Script,
+        dialogue: Dialogue,
         total: int | None,
     ) -> None:
         self.failure: Failure | None = None
         self.total_steps = total
-        self._teacher, self._script = teacher, script
+        self._teacher, self._dialogue = teacher, dialogue
         self._weights: dict[str, Any] = {}
         self._kept_step = 0
         self._ending: Status | None = None
@@ -208,7 +208,13 @@ class Training:
     @property
     def findings(self) -> list[Finding]:
         """Those of `run`, unless the worker failed, which running again would only repeat."""
-        return self.run.findings if not self.failure and self.run else []
+        found = self.run.findings if not self.failure and self.run else []
+        has_worsened = len(self.losses) > 0 and (
+            self.status == "stopped" or self.losses[-1] > self.losses[0]
+        )
+        advice = "Training made the loss worse, so first try a lower lr, or clipping."
+        is_weight = self._teacher.network.params.__contains__
+        return [x.with_advice(advice) if has_worsened and is_weight(x.cause) else x for x in found]
 
     def plot(self) -> "Figure":
         from workbench.views import curves
@@ -275,7 +281,7 @@ class Training:
             batch = None
             try:
                 with contextlib.suppress(StopIteration):
-                    batch = self._script.send(reply if reply["event"] == "answer" else None)  # type: ignore[arg-type]
+                    batch = self._dialogue.send(reply if reply["event"] == "answer" else None)  # type: ignore[arg-type]
             except Exception as error:  # the worker is still sound, and has weights to give
                 self._error = error
             self._going.wait()

@@ -13,6 +13,8 @@ import numpy as np
 from workbench.errors import WorkbenchError
 from workbench.wording import byte_size
 
+MAX_NESTING = 100
+
 
 @contextmanager
 def explained(verb: str, path: str | os.PathLike[str]) -> Iterator[Path]:

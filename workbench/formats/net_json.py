@@ -17,6 +17,7 @@ from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.errors import WorkbenchError
 from workbench.formats import disk, weights
+from workbench.formats.disk import MAX_NESTING
 from workbench.formats.json_values import built, decoded, decoded_each, encoded, encoded_each
 from workbench.graph.arguments import plain
 from workbench.graph.layer import Block, Layer
@@ -30,7 +31,6 @@ from workbench.wording import quoted, suggestion
 
 FORMAT, VERSION = "workbench-network", 1
 MAX_BYTES = 500 * 10**6
-MAX_NESTING = 100
 
 # The keys of each kind of object, and the JSON type of each. Those before the "?" are required.
 _Schema = Mapping[str, Any]
@@ -261,9 +261,9 @@ def _node(entry: Any, number: int, trust: bool) -> LayerNode:
 def _weights(file: Path, name: str) -> dict[str, HostArray]:
     if re.search(r"[/\\\0]", name):
         raise WorkbenchError(f'Its weights, "{name}", must be a file in the same folder.')
-    if not file.with_name(name or "?").exists():
+    if not (file.parent / name).exists():
         raise WorkbenchError(
             f'Its weights, "{name}", are not beside it. Copy that file too, or delete the '
             '"weights" line to draw new ones.'
         )
-    return weights.read(file.with_name(name))
+    return weights.read(file.parent / name)

@@ -14,9 +14,9 @@ from onnx import external_data_helper
 from workbench import memory
 from workbench.errors import WorkbenchError
 from workbench.formats import disk
+from workbench.formats.disk import MAX_NESTING
 from workbench.wording import byte_size
 
-MAX_NESTING = 100
 _LARGEST_MODEL = 2 * 10**9  # protobuf cannot hold more
 _SMALLEST_EXTERNAL = 1024
 

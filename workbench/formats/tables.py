@@ -44,7 +44,8 @@ def parsed(data: bytes) -> HostArray:
                 f"Line {number} has {len(row)} cells, but line {start} has {width}. Make the rows "
                 "equally long, and remove any notes."
             )
-    used = [column for column in range(width) if any(row[column] for row in rows.values())]
+    filled = [column for column in range(width) if any(row[column] for row in rows.values())]
+    used = range(filled[0], filled[-1] + 1)
     has_commas = _uses_decimal_commas([cell for row in rows.values() for cell in row], delimiter)
     table = [[_number(row[at], has_commas, n, at) for at in used] for n, row in rows.items()]
     return np.array(table, np.float64)

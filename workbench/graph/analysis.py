@@ -38,6 +38,10 @@ class Analysis:
     owned: dict[str, list[str]] = field(default_factory=dict)  # parameter names by sound layer
     problems: list[Problem] = field(default_factory=list)
 
+    @property
+    def untrainable(self) -> set[str]:
+        return {name for name, (parameter, _) in self.parameters.items() if not parameter.trainable}
+
     def inputs_of(self, node: LayerNode) -> list[Spec]:
         return [self.specs.get(name) or Spec(name) for name in node.inputs]
 
@@ -116,7 +120,9 @@ def _guess(node: LayerNode, result: Analysis) -> tuple[Spec, ...] | None:
         twin = replace(layer, **mended)
         with contextlib.suppress(Mismatch):
             outputs = _infer(replace(node, layer=twin), result)
-            with contextlib.suppress(Mismatch, ArithmeticError, TypeError):
+            with contextlib.suppress(
+                Mismatch, ArithmeticError, TypeError, KeyError, AttributeError
+            ):
                 for key, own in layer.parameters(*inputs).items():
                     if (
                         is_shape(own.shape)

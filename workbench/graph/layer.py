@@ -62,6 +62,11 @@ class Layer(Configured):
         return self.kind
 
     @property
+    def operation(self) -> str:
+        """What makes its result, in lower case: its activation function, if it has one."""
+        return str(getattr(self, "activation", None) or self.label).lower()
+
+    @property
     def output_count(self) -> int:
         return 1
 

@@ -81,7 +81,7 @@ def same_bits(a: HostArray, b: HostArray) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
     if a.dtype.kind in "Oc":
-        return np.array_equal(a, b)
+        return np.array_equal(a, b) if a.dtype.kind == "O" else a.tobytes() == b.tobytes()
     bits = f"u{a.itemsize}"  # NaN must equal itself
     return np.array_equal(a.view(bits), b.view(bits))
 

@@ -44,6 +44,9 @@ class Spec:
     def rank(self) -> int:
         return len(self.sizes)
 
+    def in_precision(self, precision: dtypes.DType | None) -> "Spec":
+        return replace(self, dtype=precision) if precision and dtypes.is_float(self.dtype) else self
+
     def shaped(self, shape: Sequence[Size] | None) -> Self:
         return replace(self, shape=None if shape is None else tuple(shape), value=None)
 

@@ -95,6 +95,17 @@ class Script:
 
     def _function(self, source: str) -> str:
         *preamble, last = ast.parse(source).body
+        if not all(isinstance(statement, ast.Import | ast.ImportFrom) for statement in preamble):
+            maker: Any = ast.parse(f"def {self.variable('make_function')}(): pass").body[0]
+            is_def = isinstance(last, ast.FunctionDef)
+            result = ast.Name(last.name) if isinstance(last, ast.FunctionDef) else last.value  # type: ignore[attr-defined]
+            maker.body = [
+                *preamble,
+                *[last] * is_def,
+                ast.Return(result),
+            ]  # its variables stay its own
+            self.definitions.append(ast.unparse(maker))
+            return f"{maker.name}()"
         self.imports.update(ast.unparse(statement) for statement in preamble)
         text = ast.get_source_segment(source, last) or ""
         if not isinstance(last, ast.FunctionDef):

@@ -11,6 +11,7 @@ from workbench.graph import edits
 from workbench.graph.network import Network
 from workbench.graph.specs import fits
 from workbench.ui import feeds
+from workbench.ui.document import Draft
 from workbench.ui.literals import parsed
 from workbench.views import curves, pictures
 
@@ -43,7 +44,8 @@ def _fitting_sample(network: Network, name: str) -> Pair:
 class Coach:
     """Trains a copy of the network, so that the canvas stays free and Undo has the old weights."""
 
-    def __init__(self, network: Network, device: str, data: str, **typed: str) -> None:
+    def __init__(self, draft: Draft, device: str, data: str, **typed: str) -> None:
+        self.draft, network = draft, draft.network
         self.network = edits.rebuilt(network, network.graph)
         pair = _fitting_sample(network, data) if data in SAMPLES else feeds.namespace().get(data)
         options: dict[str, Any] = {

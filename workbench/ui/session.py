@@ -100,7 +100,7 @@ class Session(Editor):
 
     def do_train(self, **options: str) -> None:
         self.do_stop()
-        self.coach = coach = Coach(self.draft.network, self.options.device, **options)
+        self.coach = coach = Coach(self.draft, self.options.device, **options)
         self.is_training = True
         background.start(coach.finish, partial(self._trained, coach))
         self._publish()
@@ -110,8 +110,8 @@ class Session(Editor):
             if coach is not self.coach:
                 return
             self.is_training, training = False, coach.training
-            weights = coach.network.params.snapshot()
-            self.change(self.draft.with_graph(self.draft.graph, weights))
+            # Edits made meanwhile are an Undo away, like all else.
+            self.change(replace(coach.draft, network=coach.network))
             if not training.failure and training.run:
                 self.finished = Attempt(self.draft, False, run=training.run)
                 self._publish()

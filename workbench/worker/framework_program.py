@@ -64,6 +64,8 @@ def _run(request: dict[str, Any], send: Callable[[bytes], None]) -> None:
         send(_message("declared", layer=layer, label=label, inputs=inputs, owned=owned))
 
     os.chdir(request["folder"])
+    for name in os.environ.keys() - request["environment"].keys():
+        del os.environ[name]
     os.environ.update(request["environment"])
     sys.path += request["import_path"]
     if request["memory_limit"]:

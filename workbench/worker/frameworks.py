@@ -80,7 +80,7 @@ def execute(
 ) -> Outcome:
     request = {
         "framework": settings.backend,
-        "source": program.source.replace(LOADING, "", 1).removesuffix(f"{PRINTING}\n"),
+        "source": program.source.replace(f"\n{LOADING}\n", "\n\n", 1).removesuffix(f"{PRINTING}\n"),
         "arrays": [(name, x.dtype.str, x.shape, x.tobytes()) for name, x in program.arrays.items()],
         "folder": os.getcwd(),
         "environment": {**os.environ, "MPLBACKEND": "agg", **settings.env},

@@ -14,6 +14,8 @@ from workbench.backends.program import Program, Request
 from workbench.engine.devices import HostArray, gpu_index
 from workbench.errors import WorkbenchError
 from workbench.graph import edits, variants
+from workbench.graph.arguments import conforms, hints_of
+from workbench.graph.layer import Layer
 from workbench.graph.network import Network
 from workbench.graph.specs import Mismatch
 from workbench.nn import Op
@@ -46,6 +48,11 @@ def program_of(
     for problem in network.problems:
         if problem.blocks and problem.layer not in network.analysis().owned:
             raise WorkbenchError(f"{problem} Not even check=False can send that.")
+    for layer in network.layers.values():
+        if not _has_only_numbers_wrong(layer):  # anything else could end up as code in the script
+            raise WorkbenchError(
+                f"{layer.title()} {layer.wrong_argument()} Not even check=False can send that."
+            )
     try:
         return WRITERS[settings.backend](
             Request(network, inputs, gpu, optimize=settings.optimize, **modes)
@@ -56,6 +63,20 @@ def program_of(
         raise WorkbenchError(
             f"{network.problems[0]} Not even check=False can send that."
         ) from error
+
+
+def _has_only_numbers_wrong(layer: Layer) -> bool:
+    def is_numeric(value: Any) -> bool:
+        return (
+            all(map(is_numeric, value))
+            if isinstance(value, tuple)
+            else isinstance(value, int | float)
+        )
+
+    hints = hints_of(type(layer))  # type: ignore[arg-type]
+    return all(
+        conforms(x := getattr(layer, name), hint) or is_numeric(x) for name, hint in hints.items()
+    )
 
 
 def record(

@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench import memory
 from workbench.backends.engine import Step, plan
+from workbench.engine.devices import BLOCKING
 from workbench.engine.nodes import function_table
 from workbench.worker import outside, pool, reuse
 from workbench.worker.budget import Key, Tensors, size_of
@@ -20,8 +21,6 @@ from workbench.worker.log import Log
 from workbench.worker.records import Record, Settings
 from workbench.worker.snapshot import Snapshot
 from workbench.worker.supervision import Ending, Failure, Status, supervise
-
-_BLOCKING = {"CUDA_LAUNCH_BLOCKING": "1"}
 
 
 def record(
@@ -35,7 +34,7 @@ def record(
         return outside.record(snapshot, settings, cancel, only, on_layer)
     steps = plan(snapshot.graph, snapshot.analysis, settings.training)
     attempt = partial(_attempt, snapshot, steps, cancel, only, on_layer)
-    blocking = replace(settings, env={**settings.env, **_BLOCKING})
+    blocking = replace(settings, env={**settings.env, **BLOCKING})
     first, is_fault = attempt(settings)
     if settings.device == "cpu" or not is_fault or settings == blocking:
         return first
@@ -92,7 +91,7 @@ def _attempt(
 
 
 def _is_replay(settings: Settings) -> bool:
-    return _BLOCKING.items() <= settings.env.items()
+    return BLOCKING.items() <= settings.env.items()
 
 
 def exchange(
@@ -105,8 +104,12 @@ def exchange(
     worker = pool.borrow(settings)
     while True:
         was_waiting, worker = worker is not None, worker or pool.start(settings)
-        log = listener(worker)
-        worker.child.send(request(worker))
+        try:
+            log = listener(worker)
+            worker.child.send(request(worker))
+        except BaseException:
+            worker.child.close()
+            raise
         ending: Ending | None = supervise(worker.child, log.note, settings.timeout, cancel)
         died_waiting = was_waiting and not log.accepted and ending and ending.status == "crashed"
         if not died_waiting:
@@ -140,7 +143,7 @@ def job_for(
     held = {id(value): value for value in snapshot.parameters.values()}
     new = {token: value for token, value in held.items() if token not in worker.held}
     worker.held = held
-    fixed = {name for name, (p, _) in snapshot.analysis.parameters.items() if not p.trainable}
+    fixed = snapshot.analysis.untrainable
     outputs = [spec.name for spec in snapshot.graph.outputs]
     return Job(
         serial=serial,

@@ -10,7 +10,7 @@ from io import BufferedIOBase
 from typing import Any
 
 from workbench.backends.engine import Session, Step
-from workbench.engine.devices import is_cuda_fault, memory_state, open_device
+from workbench.engine.devices import BLOCKING, is_cuda_fault, memory_state, open_device
 from workbench.engine.executor import Executor
 from workbench.errors import WorkbenchError
 from workbench.graph.parameters import Draw
@@ -30,6 +30,7 @@ class Server:
         self._parameters: dict[int, Any] = {}
         self._kept: dict[int, dict[Key, Any]] = {}  # the last run's tensors, by its serial
         self._modules = UserModules()
+        self._variables = set(os.environ)
         self._limit: int | None = None
 
     def serve(self, request: Job | Fetch | Course) -> None:
@@ -60,7 +61,10 @@ class Server:
         self._parameters = {token: known[token] for token in job.tokens.values()}
         self._kept = {}
         os.chdir(job.folder)
+        for name in self._variables - job.environment.keys():
+            os.environ.pop(name, None)
         os.environ.update(job.environment)
+        self._variables = set(job.environment)
         if job.settings.python is None:
             sys.path[:] = job.import_path
         self._modules.forget_if_edited()
@@ -71,7 +75,7 @@ class Server:
     def _run(self, job: Job) -> str:
         settings, device = job.settings, open_device(job.settings.device)
         executor = Executor(device, precision=settings.precision, functions=job.functions)
-        is_direct = settings.device == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+        is_direct = settings.device == "cpu" or BLOCKING.items() <= os.environ.items()
         publisher = (Publisher if is_direct else DevicePublisher)(self._send, job, device)
         self._kept = {job.serial: publisher.kept}
         watched = job.watched if settings.backward else None

@@ -34,17 +34,18 @@ class Snapshot:
     loss: str | None = None  # the layer added to compute it
     module: bytes | None = None  # a user's own PyTorch module, pickled, in place of a network
 
-    def network(self, precision: dtypes.DType | None = None) -> Network:
-        """The network as it was, with its loss as its output."""
+    def require_network(self) -> None:
         if self.module:
             raise WorkbenchError("That needs a Network. Make one with wb.from_torch(module, x).")
+
+    def network(self, precision: dtypes.DType | None = None) -> Network:
+        """The network as it was, with its loss as its output."""
+        self.require_network()
         graph, parameters = self.graph, self.parameters
         if self.loss:
             graph = replace(graph, outputs=(Spec(self.loss),))
         if precision:
-            inputs = (
-                replace(x, dtype=precision) if dtypes.is_float(x.dtype) else x for x in graph.inputs
-            )
+            inputs = (x.in_precision(precision) for x in graph.inputs)
             graph = replace(
                 graph, inputs=tuple(inputs), outputs=tuple(Spec(y.name) for y in graph.outputs)
             )
@@ -115,9 +116,8 @@ def take(network: Network, data: Any, precision: dtypes.DType | None, check: boo
     given = feeding.by_name(graph.inputs, data)
     inputs, actual = {}, []
     for spec in graph.inputs:
-        dtype = precision if precision and dtypes.is_float(spec.dtype) else spec.dtype
         value = inputs[spec.name] = feeding.converted(
-            replace(spec, dtype=dtype), given[spec.name], notes
+            spec.in_precision(precision), given[spec.name], notes
         )
         if check and not spec.containers:
             feeding.check_shape(spec, value.shape)

@@ -3,15 +3,15 @@
 import linecache
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parents[1])
+from workbench.worker.user_modules import PACKAGE
+
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)(?:, in .*)?\n(?P<source>    )?', re.MULTILINE)
 
 
 def _is_ours(file: str) -> bool:
-    return file.startswith(_PACKAGE) or file.endswith(("<frozen runpy>", "runpy.py"))
+    return file.startswith(PACKAGE) or file.endswith(("<frozen runpy>", "runpy.py"))
 
 
 def _unescaped(text: str) -> str:

@@ -114,8 +114,10 @@ def _watch(
             pass
         else:
             silent = reply is None
+            heard = time.monotonic()
             if reply and handle(reply):
                 return None
+            deadline += time.monotonic() - heard  # a pause in training is not the worker's doing
             if reply and not started:
                 started, deadline = True, time.monotonic() + (timeout or math.inf)
         if silent or time.monotonic() >= next_check:
@@ -130,10 +132,8 @@ def _watch(
             if (used := child.resident_bytes()) > limit:
                 sizes = f"it took {byte_size(used)}, and the limit is {byte_size(limit)}"
                 return Ending("out_of_memory", f"ran out of memory: {sizes}. {MEMORY_REMEDY}")
-            next_check, kills = (
-                time.monotonic() + _POLL_SECONDS,
-                system.oom_kills() if kills is None else kills,
-            )
+            next_check = time.monotonic() + _POLL_SECONDS
+            kills = system.oom_kills() if kills is None else kills  # a quick run never asks
 
 
 def death(code: int, stderr: str = "", is_memory_short: bool = False) -> Ending:

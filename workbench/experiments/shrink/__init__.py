@@ -19,7 +19,7 @@ from workbench.errors import WorkbenchError
 from workbench.experiments import progress
 from workbench.experiments.shrink import networks, scripts
 from workbench.experiments.shrink.cases import Case
-from workbench.experiments.shrink.failures import Target, signature, target_of
+from workbench.experiments.shrink.failures import DivergenceTarget, Target, signature, target_of
 from workbench.experiments.shrink.search import Search
 from workbench.graph.network import Network
 from workbench.isolation import Isolation, run_script
@@ -67,12 +67,13 @@ def shrink(
 
     It takes about `budget` seconds at most. After an interrupt it gives the best so far.
     """
-    checked_timeout(budget)
+    checked_timeout(budget or 0)
+    cancel = cancel or threading.Event()
     with progress.line() as show:
         show = on_progress or show
         if isinstance(subject, Isolation):
-            return _of_script(subject, budget, show)
-        return _of_network(target_of(subject, cancel or threading.Event()), budget, show)
+            return _of_script(subject, budget, cancel, show)
+        return _of_network(target_of(subject, cancel), budget, show)
 
 
 def _searched(search: Search[Any], passes: list[Any]) -> bool | None:
@@ -130,6 +131,12 @@ def _of_network(target: Target, budget: float, show: Progress) -> Shrunk:
         except WorkbenchError:
             return None
 
+    if isinstance(target, DivergenceTarget) and not judge(first):
+        raise WorkbenchError(
+            "Only a difference between two ways of running one network on one input can be shrunk, "
+            "and these runs differ in their layers, weights or data."
+        )
+
     def on_try(search: Search[Case]) -> None:
         layers, values, *_ = search.best.bulk
         sizes = f"{counted(layers, 'layer')}, {counted(values, 'input value')}"
@@ -156,7 +163,7 @@ def _of_network(target: Target, budget: float, show: Progress) -> Shrunk:
     return Shrunk(run, boundary, search.tries, bool(is_complete), network, best.inputs)
 
 
-def _of_script(first: Isolation, budget: float, show: Progress) -> Shrunk:
+def _of_script(first: Isolation, budget: float, cancel: threading.Event, show: Progress) -> Shrunk:
     if not first.failure or first.status == "cancelled":
         raise WorkbenchError("The script did not fail, so there is nothing to shrink.")
     try:
@@ -173,7 +180,7 @@ def _of_script(first: Isolation, budget: float, show: Progress) -> Shrunk:
     def result(source: str) -> Isolation:
         if source not in results:
             results[source] = run_script(replace(script, source=source), None, None, replays=False)
-        if results[source].status == "cancelled":
+        if results[source].status == "cancelled" or cancel.is_set():
             raise KeyboardInterrupt
         return results[source]
 

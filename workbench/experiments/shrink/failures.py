@@ -128,7 +128,7 @@ class Target:
                     and isinstance(x, np.ndarray)
                     and found.get(name, x).shape == x.shape
                 ):
-                    found[name] = x
+                    found[name] = x.astype(found.get(name, x).dtype, copy=False)
         return found
 
     def conclusion(self, case: Case) -> tuple[Run, Notes]:
@@ -153,7 +153,7 @@ class FindingTarget(Target):
 
     def conclusion(self, case: Case) -> tuple[Run, Notes]:
         run = self.run(case)
-        return run, Notes(wrong=str(self._match(run) or self.finding))
+        return run, Notes(wrong=str(self._match(run) or self.finding), finding=self.finding)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Any, Generic, TypeVar
 
 Case = TypeVar("Case")
@@ -31,12 +32,15 @@ class Search(Generic[Case]):
         while count < len(self.history):
             count = len(self.history)
             for propose in passes:
-                while any(map(self._consider, propose(self.best))):
+                while any(map(self._consider, takewhile(self._has_time, propose(self.best)))):
                     pass
+        return self._has_time()
+
+    def _has_time(self, _: object = None) -> bool:
         return time.monotonic() < self.deadline
 
     def _consider(self, case: Case) -> bool:
-        if time.monotonic() > self.deadline or not self._size(case) < self._size(self.best):
+        if not self._size(case) < self._size(self.best):
             return False
         self.tries += 1
         if is_kept := self._fails(case):
