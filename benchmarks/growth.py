@@ -1,12 +1,14 @@
 """Ten times the layers, or the batch, should cost about ten times as much. Many runs, nothing."""
 
 import gc
+import os
 import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -55,7 +57,24 @@ def footprint() -> tuple[float, int]:
     return sum(x.memory_info().rss for x in family) / 1e6, sum(x.num_fds() for x in family)
 
 
+def peak_under_a_budget() -> str:
+    """The kernel and its workers together, looked at after every layer."""
+    layers = (nn.Dense(500, "tanh") for _ in range(40))
+    net, x = wb.Sequential(wb.Input("x", (None, 500)), *layers), np.ones((10_000, 500), np.float32)
+    with mock.patch.dict(os.environ, WORKBENCH_RECORDING_MB="200"):
+        wb.run(nn.Tanh(), [1.0])
+        time.sleep(3)  # for the spare to finish starting
+        seen = [footprint()[0]]
+        wb.run(net, x, on_layer=lambda _: seen.append(footprint()[0]))
+    return (
+        "A run with 1,600 MB of activations, 40 MB of weights, a 20 MB "
+        "input and a budget of 200 MB "
+        f"peaks at {max(seen) - seen[0]:+.0f} MB"
+    )
+
+
 def main() -> None:
+    print(peak_under_a_budget())
     print("| Ten times the | Work | Time | Memory |\n|---|---|---|---|")
     sizes = {
         "layers (to 10,000)": [(1000, 4, 8), (10_000, 4, 8)],

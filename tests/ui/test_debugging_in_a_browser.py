@@ -134,7 +134,7 @@ def test_a_click_on_a_nan_says_where_it_was_made(lab):
     bench = Bench(lab.notebook(START, around("lambda x: x * np.nan")))
     bench.run()
     bench.select("c")
-    bench.root.locator(".wb-grid canvas").click(position={"x": 150, "y": 110})
+    bench.root.locator(".wb-grid canvas").click()
     expect(bench.root.locator(".wb-why")).to_contain_text('"f" (Lambda) made it')
     assert lab.errors == []
 
@@ -169,7 +169,7 @@ def test_a_real_frameworks_crash_is_compared_shrunk_and_reported(lab):
     expect(bench.box("norm")).to_contain_text("SIGSEGV")
     bench.button("Compare").click()
     expect(bench.report).to_contain_text("Only ONNX Runtime fails")
-    bench.button("Shrink").click()
+    bench.report.get_by_role("button", name="Shrink").click()
     expect(bench.report).to_contain_text("passes with it omitted")
     assert bench.boxes.count() <= 4
     bench.button("Report").click()

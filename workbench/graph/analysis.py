@@ -124,10 +124,9 @@ def _guess(node: LayerNode, result: Analysis) -> tuple[Spec, ...] | None:
                 Mismatch, ArithmeticError, TypeError, KeyError, AttributeError
             ):
                 for key, own in layer.parameters(*inputs).items():
-                    if (
-                        is_shape(own.shape)
-                        and (known := f"{node.owner}.{key}") in result.parameters
-                    ):
+                    known = f"{node.owner}.{key}"
+                    can_be_drawn = is_shape(own.shape) and all(type(n) is int for n in own.shape)
+                    if can_be_drawn and known in result.parameters:
                         result.parameters[known] = own, result.parameters[known][1]
             return outputs
     return None

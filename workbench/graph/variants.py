@@ -1,5 +1,6 @@
 """Networks that are derived from another by a program, and are never refused."""
 
+import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
@@ -30,7 +31,7 @@ def variant(graph: Graph, parameters: Mapping[str, Frozen]) -> Unchecked:
 def _cut_to(old: Frozen, like: Frozen) -> Frozen:
     if (old.shape, old.dtype) == (like.shape, like.dtype):
         return old
-    fits = len(old.shape) == len(like.shape) and all(map(int.__ge__, old.shape, like.shape))
+    fits = len(old.shape) == len(like.shape) and all(map(operator.ge, old.shape, like.shape))
     if not fits or not isinstance(like, Draw):
         return like
     return thaw(old)[tuple(map(slice, like.shape))].astype(like.dtype)
