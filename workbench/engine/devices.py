@@ -43,6 +43,7 @@ def computing_with(module: ModuleType) -> Iterator[None]:
     token = _active.set(module)
     try:
         with np.errstate(all="ignore"):
+            np.setbufsize(1024)  # or it copies any shorter row than 8,192 in order to broadcast
             yield
     finally:
         _active.reset(token)

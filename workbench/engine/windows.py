@@ -125,8 +125,13 @@ class Window:
         margins = self._margins
         sizes = [size + sum(margin) for size, margin in zip(self.image, margins, strict=True)]
         canvas = xp.zeros((*leading, *sizes), dtype)
+        axes = zip(self.kernel, self.dilations, self.strides, strict=True)
+        overlaps = any(reach(kernel, dilation) > stride for kernel, dilation, stride in axes)
         for tap, layer in zip(self.taps(), layers, strict=True):
-            canvas[tap] += layer
+            if overlaps:
+                canvas[tap] += layer
+            else:
+                canvas[tap] = layer
         canvas = pad_constant(
             canvas, [(0, 0)] * len(leading) + [(max(0, -before), 0) for before, _ in margins]
         )

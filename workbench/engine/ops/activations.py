@@ -14,7 +14,8 @@ from workbench.engine.tape import untraced
 
 @primitive([lambda dy, y, x: masked(dy, ~(x <= 0))])
 def relu(x: Array) -> Array:
-    return xp.maximum(x, 0)
+    # NumPy vectorises a maximum with an array, and not with a scalar.
+    return xp.maximum(x, xp.zeros(x.shape[1:][-2:], x.dtype))
 
 
 @composite()

@@ -11,7 +11,7 @@ from workbench.engine.ops.arithmetic import pow_, sqrt
 from workbench.engine.ops.logic import where
 from workbench.engine.ops.reductions import reduce_l1, reduce_l2
 from workbench.engine.registry import OWN_DOMAIN, Ints, composite
-from workbench.engine.tape import untraced
+from workbench.engine.tape import differentiable, untraced
 
 
 def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
@@ -19,6 +19,20 @@ def _moments(x: Array, axes: Sequence[int]) -> tuple[Array, Array, Array]:
     centre = mean(x, axes)
     centred = x - centre
     return centre, centred, mean(centred * centred, axes)
+
+
+@differentiable(
+    lambda dy, y, x, centre, gain, bias: dy * gain,
+    lambda dy, y, x, centre, gain, bias: dy * -gain,
+    lambda dy, y, x, centre, gain, bias: dy * (x - centre),
+    lambda dy, *_: dy,
+)
+def _rescaled(x: Array, centre: Array, gain: Array, bias: Array) -> Array:
+    """With one new array, where the formula would make three."""
+    y = x - centre
+    y *= gain
+    y += bias
+    return y
 
 
 @composite()
@@ -38,7 +52,7 @@ def batch_normalization(
 
     if not training_mode:
         gain = spread(scale / sqrt(running_var + epsilon))
-        return (x - spread(running_mean)) * gain + spread(bias)
+        return _rescaled(x, spread(running_mean), gain, spread(bias))
 
     def updated(old: Array, new: Array) -> Array:
         return old * momentum + new.reshape(old.shape).astype(old.dtype) * (1 - momentum)
