@@ -67,9 +67,8 @@ def peak_under_a_budget() -> str:
         seen = [footprint()[0]]
         wb.run(net, x, on_layer=lambda _: seen.append(footprint()[0]))
     return (
-        "A run with 1,600 MB of activations, 40 MB of weights, a 20 MB "
-        "input and a budget of 200 MB "
-        f"peaks at {max(seen) - seen[0]:+.0f} MB"
+        "A run with 1,600 MB of activations, 40 MB of weights, a 20 MB input "
+        f"and a budget of 200 MB peaks at {max(seen) - seen[0]:+.0f} MB"
     )
 
 

@@ -32,17 +32,8 @@ def pickled(request: object) -> list[Any]:
 def write(pipe: BufferedIOBase, **reply: Any) -> None:
     """`value`, if present, is an array, a list of arrays, or None."""
     arrays: list[HostArray] = []
-
-    def described(value: Any) -> Any:
-        if value is None or isinstance(value, list):
-            return value and [described(item) for item in value]
-        if value.dtype == dtypes.STRING:
-            return {"shape": value.shape, "strings": [str(item) for item in value.flat]}
-        arrays.append(np.ascontiguousarray(value))
-        return {"shape": value.shape, "dtype": value.dtype.name}
-
     if "value" in reply:
-        reply["value"] = described(reply["value"])
+        reply["value"] = _described(reply["value"], arrays)
     pipe.write(json.dumps(reply).encode() + b"\n")
     for array in arrays:
         pipe.write(_bytes_of(array))
@@ -52,25 +43,35 @@ def write(pipe: BufferedIOBase, **reply: Any) -> None:
 
 def read(pipe: BufferedIOBase) -> Reply:
     """Raises ValueError, or some other error, at the end of the pipe or on anything malformed."""
-
-    def restored(description: Any) -> Any:
-        if description is None or isinstance(description, list):
-            return description and [restored(item) for item in description]
-        if "strings" in description:
-            array = np.array(description["strings"], object).reshape(description["shape"])
-        else:
-            array = np.empty(description["shape"], dtypes.lookup(description["dtype"]))
-            if array.dtype.hasobject or pipe.readinto(_bytes_of(array)) != array.nbytes:
-                raise ValueError("The array was cut short.")
-        array.flags.writeable = False
-        return array
-
     reply = json.loads(pipe.readline())
     if not isinstance(reply["event"], str):
         raise ValueError("Not a reply.")
     if "value" in reply:
-        reply["value"] = restored(reply["value"])
+        reply["value"] = _restored(reply["value"], pipe)
     return reply
+
+
+def _described(value: Any, arrays: list[HostArray]) -> Any:
+    """Adds to `arrays` those whose bytes are to follow."""
+    if value is None or isinstance(value, list):
+        return value and [_described(item, arrays) for item in value]
+    if value.dtype == dtypes.STRING:
+        return {"shape": value.shape, "strings": [str(item) for item in value.flat]}
+    arrays.append(np.ascontiguousarray(value))
+    return {"shape": value.shape, "dtype": value.dtype.name}
+
+
+def _restored(description: Any, pipe: BufferedIOBase) -> Any:
+    if description is None or isinstance(description, list):
+        return description and [_restored(item, pipe) for item in description]
+    if "strings" in description:
+        array = np.array(description["strings"], object).reshape(description["shape"])
+    else:
+        array = np.empty(description["shape"], dtypes.lookup(description["dtype"]))
+        if array.dtype.hasobject or pipe.readinto(_bytes_of(array)) != array.nbytes:
+            raise ValueError("The array was cut short.")
+    array.flags.writeable = False
+    return array
 
 
 def _bytes_of(array: HostArray) -> Any:
