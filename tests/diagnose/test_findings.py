@@ -100,3 +100,15 @@ def test_mask_arithmetic_and_class_zero_are_not_faults():
     penalty = nn.Op("Mul")(nn.Op("Sub")(1.0, nn.Op("Cast", to=1)(mask)), -1e4)
     net = wb.Network(nn.Op("ArgMax", axis=1)(nn.Add()(x, penalty)))
     assert verdicts(net, {"x": np.eye(6)[[0] * 4], "mask": np.ones((4, 6), int)}) == []
+
+
+@pytest.mark.parametrize(
+    ("operator", "operands", "kind"),
+    [("Div", 2, "nan"), ("Reciprocal", 1, "inf"), ("Log", 1, "inf")],
+)
+def test_what_is_made_of_an_all_zero_layer_has_the_cause_of_the_zeros(operator, operands, kind):
+    dead = nn.Dense(4, "relu", bias_initializer=nn.init.Constant(-50), name="fc")
+    zeros = dead(wb.Input("x", X.shape))
+    net = wb.Network(nn.Op(operator, name="bad")(*[zeros] * operands))
+    (finding,) = wb.run(net, X).findings
+    assert (finding.kind, finding.layer, finding.cause) == (kind, "bad", "fc.bias")

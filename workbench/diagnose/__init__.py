@@ -1,10 +1,8 @@
 """Findings: one rule in each file, and the trace from a symptom back to its cause."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 from workbench.diagnose import constant, empty, gates, gradients, inf, nan, scale, units, zero
 from workbench.diagnose.findings import SEVERITIES, Finding
+from workbench.diagnose.merging import traced_to_zeros, with_those_unexplained
 from workbench.diagnose.trace import Trace
 from workbench.worker.records import Record
 
@@ -21,8 +19,8 @@ def diagnose(record: Record) -> list[Finding]:
     if record.snapshot.graph.hides_findings:
         return []
     trace = Trace(record)
-    found = [finding for rule in _PLAIN for finding in rule(trace)]
-    found = _with_those_unexplained(trace, found, (f for rule in _SUBTLE for f in rule(trace)))
+    found = traced_to_zeros(trace, [finding for rule in _PLAIN for finding in rule(trace)])
+    found = with_those_unexplained(trace, found, (f for rule in _SUBTLE for f in rule(trace)))
     if all(finding.severity == "info" for finding in found):
         found += gradients.too_weak_or_strong(trace)
     last = len(trace.position)
@@ -32,30 +30,3 @@ def diagnose(record: Record) -> list[Finding]:
         by_cause.setdefault(finding.cause, finding)
         vars(finding)["_origin"] = record  # no field, so that a finding stays plain to copy
     return list(by_cause.values())
-
-
-def _with_those_unexplained(
-    trace: Trace, found: list[Finding], subtle: Iterable[Finding]
-) -> list[Finding]:
-    """A finding that explains a worse one becomes as bad as that."""
-    found = list(found)
-    explainers: dict[str, int] = {}  # for each layer, a place in `found`
-
-    def claim(place: int) -> None:
-        finding = found[place]
-        if finding.severity != "info" and not finding.kind.endswith("gradient"):
-            later = (node.name for node in trace.starved_by(finding.layer))
-            for layer in (finding.layer, *finding.affected, *later):
-                explainers.setdefault(layer, place)
-
-    candidates = sorted(subtle, key=lambda f: trace.position.get(f.layer, -1))
-    for place in range(len(found) if candidates else 0):
-        claim(place)
-    for finding in candidates:
-        if finding.layer not in explainers:
-            found.append(finding)
-            claim(len(found) - 1)
-        elif finding.severity == "error":
-            place = explainers[finding.layer]
-            found[place] = replace(found[place], severity="error")
-    return found

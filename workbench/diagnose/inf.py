@@ -9,6 +9,8 @@ from workbench.diagnose.findings import Finding, share, span
 from workbench.diagnose.trace import Spread, Trace
 from workbench.engine import dtypes
 
+SINGULAR_AT_ZERO = {"div": 1, "reciprocal": 0, "log": 0}  # and in which of their inputs
+
 _SUSPECT_GROWTH = 20
 _TAKE_MASKS = ("softmax", "logsoftmax", "attention", "multiheadattention")
 _WRITE_MASKS = ("constant", "constantofshape", "sequencemask", "log")
@@ -66,7 +68,7 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
     operation, entering = node.layer.operation, trace.entering(node)
     if entering is None or operation == "sequencemask":
         return None, "because it writes that value. Use a large finite number."
-    at_zero = {"div": 1, "reciprocal": 0, "log": 0}.get(operation)
+    at_zero = SINGULAR_AT_ZERO.get(operation)
     if at_zero is not None and (zeros := trace.summary(node.inputs[at_zero]).zero_fraction):
         operand = node.inputs[at_zero]
         action = "takes the logarithm of" if operation == "log" else "divides by"

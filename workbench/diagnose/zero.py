@@ -141,8 +141,11 @@ def _explained(trace: Trace, spread: Spread) -> tuple[str | None, str]:
         return _rectified(trace, node, entering)
     if operation == "dropout":
         return None, "because it dropped every one. Lower its rate."
-    if operation == "cast":
-        return None, f"because the cast rounds values {span(entering)} to 0. Scale them up first."
+    if operation in ("cast", "floor", "ceil", "round"):
+        return (
+            None,
+            f"because {operation} rounds values {span(entering)} to 0. Scale them up first.",
+        )
     if operation == "where":
         mask = trace.name(trace.input_behind(node.inputs[0]) or node.inputs[0])
         return mask, f'because "{mask}" picks zero everywhere. Check whether that mask is inverted.'
@@ -175,14 +178,9 @@ def _tried(trace: Trace, name: str, values: HostArray, node: LayerNode) -> str:
     again = trials.with_replaced(trace, name, values, node)
     if again is None:
         return ""
-    change = (
-        "zeros"
-        if not values.any()
-        else "random values"
-        if dtypes.is_float(values.dtype)
-        else "ones"
-    )
-    return f' With {change} there, "{node.name}" is {"still" if _is_zero(again) else "not"} zero.'
+    filling = "random values" if dtypes.is_float(values.dtype) else "ones"
+    change = f"With {filling} there" if values.any() else "Without it"
+    return f' {change}, "{node.name}" is {"still" if _is_zero(again) else "not"} zero.'
 
 
 def _held_down(trace: Trace, node: LayerNode, name: str) -> str:

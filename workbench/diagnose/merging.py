@@ -1,0 +1,53 @@
+"""Joins what several rules have seen of one cause into one finding."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from workbench.diagnose.findings import Finding
+from workbench.diagnose.inf import SINGULAR_AT_ZERO
+from workbench.diagnose.trace import Trace
+
+
+def traced_to_zeros(trace: Trace, found: list[Finding]) -> list[Finding]:
+    """Dividing by an all-zero value, or taking its logarithm, has the cause of those zeros."""
+    zeros = {layer: f for f in found if f.kind == "zero" for layer in (f.layer, *f.affected)}
+    merged, absorbed = [], []
+    for finding in found:
+        node = trace.snapshot.nodes.get(finding.layer)
+        if node and finding.kind in ("nan", "inf") and node.layer.operation in SINGULAR_AT_ZERO:
+            operand = node.inputs[SINGULAR_AT_ZERO[node.layer.operation]]
+            zero = zeros.get(trace.name(operand))
+            if zero and finding.cause in (node.name, operand):
+                message = f"{finding.message} The zeros start earlier. {zero.message}"
+                merged.append(replace(finding, cause=zero.cause, message=message))
+                absorbed.append(zero)
+                continue
+        merged.append(finding)
+    return [finding for finding in merged if finding not in absorbed]
+
+
+def with_those_unexplained(
+    trace: Trace, found: list[Finding], subtle: Iterable[Finding]
+) -> list[Finding]:
+    """A finding that explains a worse one becomes as bad as that."""
+    found = list(found)
+    explainers: dict[str, int] = {}  # for each layer, a place in `found`
+
+    def claim(place: int) -> None:
+        finding = found[place]
+        if finding.severity != "info" and not finding.kind.endswith("gradient"):
+            later = (node.name for node in trace.starved_by(finding.layer))
+            for layer in (finding.layer, *finding.affected, *later):
+                explainers.setdefault(layer, place)
+
+    candidates = sorted(subtle, key=lambda f: trace.position.get(f.layer, -1))
+    for place in range(len(found) if candidates else 0):
+        claim(place)
+    for finding in candidates:
+        if finding.layer not in explainers:
+            found.append(finding)
+            claim(len(found) - 1)
+        elif finding.severity == "error":
+            place = explainers[finding.layer]
+            found[place] = replace(found[place], severity="error")
+    return found
