@@ -96,9 +96,7 @@ class Backend(base.Backend):
         return True
 
 
-is_compatible, prepare, supports_device = (
-    Backend.is_compatible,
-    Backend.prepare,
-    Backend.supports_device,
-)
+is_compatible = Backend.is_compatible
+prepare = Backend.prepare
+supports_device = Backend.supports_device
 run_model, run_node = Backend.run_model, Backend.run_node

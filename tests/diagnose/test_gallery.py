@@ -222,10 +222,8 @@ def test_a_regression_that_ends_in_a_relu():
 
 def test_a_sample_that_is_all_padding():
     x, keep = wb.Input("x", (3, 4, 8)), wb.Input("keep", (3, 4), "bool")
-    net, mask = (
-        wb.Network(nn.MultiHeadAttention(2, name="attend")(x, mask=keep)),
-        np.tri(3, 4, dtype=bool),
-    )
+    net = wb.Network(nn.MultiHeadAttention(2, name="attend")(x, mask=keep))
+    mask = np.tri(3, 4, dtype=bool)
     assert wb.run(net, {"x": normal(3, 4, 8), "keep": mask}).findings == []
     mask[1] = False
     run = wb.run(net, {"x": normal(3, 4, 8), "keep": mask})

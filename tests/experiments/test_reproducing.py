@@ -173,10 +173,8 @@ def test_nothing_wrong_cannot_be_shrunk():
 
 
 def test_a_changed_weight_behind_dropout_and_a_changed_shape_are_no_rounding():
-    net, x = (
-        wb.Sequential(wb.Input("x", (None, 4)), nn.Dropout(0.5), nn.Dense(2, name="fc")),
-        normal(8, 4),
-    )
+    net = wb.Sequential(wb.Input("x", (None, 4)), nn.Dropout(0.5), nn.Dense(2, name="fc"))
+    x = normal(8, 4)
     before = wb.run(net, x, training=True)
     assert wb.compare(before, wb.run(net, x[:0], training=True)).verdict != "same"
     net.params["fc.weight"] *= 100

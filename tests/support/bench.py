@@ -11,10 +11,8 @@ class Bench:
         expect(self.root).to_be_visible()
         self.root.scroll_into_view_if_needed()
         self.canvas, self.report = self.root.locator(".wb-canvas"), self.root.locator(".wb-report")
-        self.boxes, self.edges = (
-            self.root.locator(".wb-box"),
-            self.root.locator(".react-flow__edge"),
-        )
+        self.boxes = self.root.locator(".wb-box")
+        self.edges = self.root.locator(".react-flow__edge")
 
     def box(self, name):
         return self.boxes.filter(has=self.page.get_by_title(name, exact=True))

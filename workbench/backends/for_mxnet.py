@@ -57,10 +57,8 @@ def write(request: Request) -> Program:
         try:
             result = _translated(site, node)
         except Untranslatable as reason:
-            refusals[f"{node.layer.label}{f' with {reason}' if reason.args else ''}"], result = (
-                node.name,
-                "",
-            )
+            refusals[f"{node.layer.label}{f' with {reason}' if reason.args else ''}"] = node.name
+            result = ""
         variables |= dict.fromkeys(node.outputs, script.variable(node.name))
         line = f"{variables[node.activation]} = {site.probed('value', node.activation, result)}"
         body += (

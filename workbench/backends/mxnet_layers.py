@@ -78,10 +78,8 @@ def _convolution(site: Site, layer: Any, x: str) -> str:
         "num_group": layer.groups,
         "no_bias": not layer.use_bias,
     }
-    function, weights = (
-        "Deconvolution" if is_transposed else "Convolution",
-        [site.parameter("weight"), site.parameter("bias")],
-    )
+    function = "Deconvolution" if is_transposed else "Convolution"
+    weights = [site.parameter("weight"), site.parameter("bias")]
     return _activated(
         site, layer, _in_layout(layer, x, lambda y: site.call(function, y, *weights, **options))
     )

@@ -75,9 +75,8 @@ def pad_constant(x: Array, widths: Sequence[tuple[int, int]], value: Any = 0) ->
     shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
     padded = xp.empty(shape, x.dtype)
     for axis, (before, after) in enumerate(widths):
-        padded[along(axis, slice(before))] = padded[
-            along(axis, slice(shape[axis] - after, None))
-        ] = value
+        padded[along(axis, slice(before))] = value
+        padded[along(axis, slice(shape[axis] - after, None))] = value
     padded[_inside(x.shape, widths)] = x
     return padded
 

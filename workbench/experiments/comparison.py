@@ -84,10 +84,8 @@ def compare(run_a: Run, run_b: Run) -> Comparison:
     if not isinstance(run_a, Run) or not isinstance(run_b, Run):
         raise WorkbenchError("compare takes two runs, as wb.run gives them.")
     runs, (a, b) = (run_a, run_b), (Trace(record_of(run)) for run in (run_a, run_b))
-    names, shared = (
-        _names(a.record, b.record),
-        [x for x in a.record.finished if x.name in b.position],
-    )
+    names = _names(a.record, b.record)
+    shared = [x for x in a.record.finished if x.name in b.position]
     if not shared and not (run_a.failure or run_b.failure):
         raise WorkbenchError(
             "The runs have no layer name in common, so there is nothing to compare."

@@ -77,12 +77,7 @@ class Teacher:
         graph, precision = self.network.graph, self.settings.precision
         given = feeding.by_name(graph.inputs, inputs)
         arrays = [
-            feeding.converted(
-                x.in_precision(precision),
-                given[x.name],
-                [],
-            )
-            for x in graph.inputs
+            feeding.converted(x.in_precision(precision), given[x.name], []) for x in graph.inputs
         ]
         arrays += [] if target is None else [feeding.converted(Spec("target"), target, [])]
         key, steps = (learns, *((x.shape, x.dtype) for x in arrays)), None

@@ -159,6 +159,6 @@ def for_output_of(last: Layer | None, name: str) -> Loss:
     if kind is BinaryCrossEntropyLoss:
         return BinaryCrossEntropyLoss(from_logits=ending.lower() != "sigmoid")
     if issubclass(kind, _OverClasses):
-        axis = last.axis if ending in ("Softmax", "LogSoftmax") and hasattr(last, "axis") else -1  # type: ignore[union-attr]
+        axis = getattr(last, "axis", -1) if ending in ("Softmax", "LogSoftmax") else -1
         return kind(axis, from_logits=ending != "Softmax")
     return kind()

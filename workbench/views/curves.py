@@ -54,13 +54,7 @@ def charts(history: History) -> list[Chart]:
     def by_layer(series: dict[str, list[float]]) -> list[Line]:
         names = list(series)[:: -(-len(series) // _MOST_LAYERS) or 1]
         return [
-            _line(
-                name,
-                layers.index(name) if name in layers else 0,
-                history.watched_steps,
-                series[name],
-            )
-            for name in names
+            _line(name, layers.index(name), history.watched_steps, series[name]) for name in names
         ]
 
     found = [
@@ -79,22 +73,16 @@ def boundary_pixels(boundary: Boundary, zoom: int = 4) -> HostArray:
     palette = np.array([colours.rgba(colour) for colour in PALETTE], np.float64)
     answers = np.nan_to_num(boundary.answers[::-1].repeat(zoom, 0).repeat(zoom, 1), nan=0.5)
     if answers.dtype.kind == "f":
-        tones, strength = (
-            palette[(answers > 0.5).astype(int)],
-            np.abs(answers - 0.5).clip(0, 0.5)[..., None],
-        )
+        tones = palette[(answers > 0.5).astype(int)]
+        strength = np.abs(answers - 0.5).clip(0, 0.5)[..., None]
     else:
         tones, strength = palette[answers % len(palette)], np.array(0.5)
     pixels = (255 + (tones - 255) * 0.8 * strength).astype(np.uint8)
+    darker = palette * (0.75, 0.75, 0.75, 1)
     left, right, bottom, top = boundary.extent
     shares = (boundary.points - (left, top)) / (right - left, bottom - top)
     for (x, y), label in zip((shares * len(pixels)).astype(int), boundary.labels, strict=True):
-        pixels[y - 1 : y + 2, x - 1 : x + 2] = palette[int(label) % len(palette)] * (
-            0.75,
-            0.75,
-            0.75,
-            1,
-        )
+        pixels[y - 1 : y + 2, x - 1 : x + 2] = darker[int(label) % len(palette)]
     return pixels
 
 

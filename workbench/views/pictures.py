@@ -58,10 +58,8 @@ def _largest(planes: HostArray, edges: list[HostArray]) -> HostArray:
     low = high = planes
     for axis, starts in zip((-2, -1), edges, strict=True):
         if len(starts) < planes.shape[axis]:
-            low, high = (
-                np.minimum.reduceat(low, starts, axis),
-                np.maximum.reduceat(high, starts, axis),
-            )
+            low = np.minimum.reduceat(low, starts, axis)
+            high = np.maximum.reduceat(high, starts, axis)
     return planes if low is planes else np.where(-low > high, low, high)
 
 

@@ -67,10 +67,8 @@ class Log:
             case "on host":
                 self._on_host.append(reply["layer"])
             case "ended":
-                self.announced, self.is_cuda_fault = (
-                    _announced(reply),
-                    reply.get("cuda_fault", False),
-                )
+                self.announced = _announced(reply)
+                self.is_cuda_fault = reply.get("cuda_fault", False)
             case _:
                 self._on_other(reply)
         return self.announced is not None

@@ -40,10 +40,8 @@ def converted(x: Array, dtype: dtypes.DType, saturate: int = 1, round_mode: str 
 def _truncated(x: Array, dtype: dtypes.DType) -> Array:
     """ONNX leaves NaN and values out of range open. Every device gets x86's answer."""
     wide = np.int64 if dtype in (np.int64, np.uint32) else np.int32
-    lowest, x = (
-        float(np.iinfo(wide).min),
-        x.astype(np.promote_types(x.dtype, np.float32), copy=False),
-    )
+    lowest = float(np.iinfo(wide).min)
+    x = x.astype(np.promote_types(x.dtype, np.float32), copy=False)
     return module_of(x).where(abs(x) < -lowest, x, lowest).astype(wide).astype(dtype, copy=False)
 
 

@@ -35,10 +35,8 @@ def _chunks(count: int, share: float) -> Iterator[slice]:
 
 def _unfolded(image: Array, window: Window, groups: int) -> Iterator[tuple[Any, Array]]:
     """Patches (N, G, C·K, L) of some samples, or of some rows of one, and their place in a grid."""
-    share, depth = (
-        _share(image.shape[1], window),
-        image.shape[1] // groups * math.prod(window.kernel),
-    )
+    share = _share(image.shape[1], window)
+    depth = image.shape[1] // groups * math.prod(window.kernel)
     rows, row = window.grid[0], math.prod(window.grid[1:])
     for samples in _chunks(len(image), share):
         patches = window.patches(image[samples])
@@ -78,9 +76,8 @@ def _correlate(image: Array, weight: Array, window: Window, groups: int) -> Arra
         for samples in _chunks(len(image), 4 * _share(image.shape[1], window)):
             patches = move_axis(window.patches(image[samples]), 0, image.ndim - 1)
             product = filters @ as_matrix(patches, image.ndim - 1)  # (M, C·K) by (C·K, N·L)
-            grid[samples] = product.reshape(len(weight), *patches.shape[image.ndim - 1 :]).swapaxes(
-                0, 1
-            )
+            by_filter = product.reshape(len(weight), *patches.shape[image.ndim - 1 :])
+            grid[samples] = by_filter.swapaxes(0, 1)
         return grid
     filters, result = _grouped_weight(weight, groups), _grouped_grid(grid, groups)
     for place, patches in _unfolded(image, window, groups):

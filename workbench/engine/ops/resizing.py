@@ -111,10 +111,8 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Array:
     locate = chosen(_POSITIONS, coordinate_transformation_mode, "coordinate_transformation_mode")
-    radius, crops = (
-        chosen(_RADII, mode, "mode"),
-        coordinate_transformation_mode == "tf_crop_and_resize",
-    )
+    radius = chosen(_RADII, mode, "mode")
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
     numbers = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
     old = [x.shape[number] for number in numbers]
     plans = _axes(old, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)

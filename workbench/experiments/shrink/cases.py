@@ -64,10 +64,8 @@ class Case:
     def changed(
         self, graph: Graph | None = None, arrays: Mapping[str, HostArray] | None = None
     ) -> "Case":
-        graph, arrays = (
-            graph or self.network.graph,
-            {k: freeze(np.array(v)) for k, v in (arrays or {}).items()},
-        )
+        graph = graph or self.network.graph
+        arrays = {k: freeze(np.array(v)) for k, v in (arrays or {}).items()}
         inputs = {
             x.name: arrays[x.name] if x.name in arrays else self.inputs[x.name]
             for x in graph.inputs
