@@ -12,7 +12,9 @@ INSTALLED := pyproject.toml extensions/package-lock.json \
 lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
 	$(BIN)/workbench lab notebooks/start.ipynb -- --ServerApp.root_dir=. $(ARGS)
 
+# The tests start hundreds of interpreters, which need not each compile the package.
 test: $(VENV)/.test  ## ARGS go to pytest.
+	$(BIN)/python -m compileall -q workbench
 	sh tests/support/get_browser.sh $(VENV)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 

@@ -27,7 +27,8 @@ expect.set_options(timeout=60_000)
 
 class Lab:
     def __init__(self, folder, browser, server):
-        self.folder, self._browser, self._server = folder, browser, server
+        self.folder, self._server = folder, server
+        self._context = browser.new_context()  # one for all pages, which then share its cache
         self._numbers = itertools.count()
         self.page, self.errors = None, []
 
@@ -36,7 +37,8 @@ class Lab:
         if self.page:
             self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
             self.page.close()
-        self.page = self._browser.new_page(viewport={"width": size[0], "height": size[1]})
+        self.page = self._context.new_page()
+        self.page.set_viewport_size({"width": size[0], "height": size[1]})
         url, token = self._server["url"], self._server["token"]
         self.page.goto(f"{url}lab/workspaces/w{next(self._numbers)}?token={token}")
         self.wait_until_ready()

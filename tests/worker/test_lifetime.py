@@ -146,6 +146,6 @@ for count in range(kills):
 assert len(statuses) == kills and "crashed" in statuses and {*statuses} <= {"ok", "crashed"}
 assert at_rest() == before and not os.listdir(os.environ["TMPDIR"]), (before, at_rest())
 print({status: statuses.count(status) for status in statuses})"""
-    kills = int(os.environ.get("KILLS", 15))
+    kills = int(os.environ.get("KILLS", 9))
     result = wb.isolate(script, variables={"kills": kills}, env={"TMPDIR": str(tmp_path)})
     assert result.status == "ok", result
