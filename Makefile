@@ -7,7 +7,7 @@ QUIET_NPM := --ignore-scripts --no-audit --no-fund --loglevel=error
 INSTALLED := pyproject.toml extensions/package-lock.json \
 	$(wildcard extensions/canvas/*.* extensions/canvas/*/*.* extensions/jupyterlab/src/*)
 
-.PHONY: lab test test-gpu lint bench
+.PHONY: lab test test-gpu lint lint-python lint-typescript bench
 
 lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
 	$(BIN)/workbench lab notebooks/start.ipynb -- --ServerApp.root_dir=. $(ARGS)
@@ -23,12 +23,16 @@ test-gpu: $(VENV)/.test  ## With CUDA=cuda12 where nvidia-smi shows CUDA 12.
 	$(BIN)/python -m pip install --quiet --editable ".[$(CUDA)]"
 	$(BIN)/pytest tests/gpu --need-gpu $(ARGS)
 
-lint: $(VENV)/.test
+lint: lint-python lint-typescript
+
+lint-python: $(VENV)/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32
 	$(BIN)/lint-imports
+
+lint-typescript: $(VENV)/.test
 	cd extensions && export PATH="$(abspath $(BIN)):$$PATH" && npm ci $(QUIET_NPM) && npm run lint
 
 # Where these two are set, they make NumPy's matrix products 1.7× slower.

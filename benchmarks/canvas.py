@@ -60,6 +60,7 @@ def opening(lab: Lab, title: str, file: Path, first: str, last: str) -> Iterator
     start = time.perf_counter()
     onnx.load(file)
     peer = time.perf_counter() - start
+    lab.visit()  # a tab that has not yet drawn a workbench
     page = lab.notebook("from workbench import Workbench", "")
     page.locator(".cm-content").last.fill(f"Workbench({str(file)!r})")
     start = time.perf_counter()

@@ -54,6 +54,13 @@ class Lab:
         self.page.on("dialog", self._on_dialog)
         return self.page
 
+    def _close_documents(self):
+        """Leaves the tab as `visit` does, without the seconds that JupyterLab takes to load."""
+        self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+        self.page.evaluate("[...jupyterapp.shell.widgets('main')].forEach((w) => w.dispose())")
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+        self.errors = []
+
     def _on_dialog(self, dialog):
         if dialog.type != "beforeunload":
             self.errors.append(f"alert: {dialog.message}")
@@ -69,12 +76,15 @@ class Lab:
         self.page.evaluate(script, [name, arguments])
 
     def notebook(self, *cells, **options):
-        """Opens a new notebook of these cells, and runs them all."""
+        """Opens a new notebook of these cells, and runs them all. Options ask for a new tab."""
         name = f"notebook{next(self._numbers)}.ipynb"
         book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
         book.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(book, self.folder / name)
-        self.visit(**options)
+        if self.page and not options:
+            self._close_documents()
+        else:
+            self.visit(**options)
         self.run_all(name)
         return self.page
 
