@@ -9,7 +9,7 @@ dependencies:
   - ipywidgets>=8.1
   - jupyterlab>=4.4
   - matplotlib-base>=3.8
-  - ml_dtypes>=0.5
+  - ml_dtypes>=0.5,!=0.7.0
   - numpy>=2
   - pillow>=10
   - psutil>=6
