@@ -4,8 +4,6 @@ import functools
 import os
 from pathlib import Path
 
-import psutil
-
 from workbench.errors import WorkbenchError
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -14,6 +12,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 @functools.cache
 def total() -> int:
     """The machine's memory in bytes, or the container's share of it."""
+    import psutil  # here, to keep `import workbench` quick
+
     texts = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
 

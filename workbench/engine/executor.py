@@ -1,5 +1,7 @@
 """Runs nodes: finds each one's operator, and puts its operands where the operator wants them."""
 
+from __future__ import annotations
+
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field

@@ -92,7 +92,8 @@ class Configured:
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        dataclass(frozen=True, repr=False, init="__init__" not in vars(cls))(cls)
+        # Each generated method is compiled on import, so all classes share those that they can.
+        dataclass(frozen=True, repr=False, eq=False, init="__init__" not in vars(cls))(cls)
         if Configured in cls.__bases__:
             cls.kinds = {}
         elif not cls.__name__.startswith("_") and not vars(cls).get("abstract"):
@@ -123,6 +124,15 @@ class Configured:
             if isinstance(value, Configured) and (wrong := value.wrong_argument()):
                 return f"has {name}={value!r:.80}, which {wrong}"
         return None
+
+    def _values(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._values() == other._values()
+
+    def __hash__(self) -> int:
+        return hash(self._values())
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(f'{k}={v!r}' for k, v in self.arguments().items())})"

@@ -1,5 +1,7 @@
 """What every layer is: arguments, a shape rule, parameters, and a lowering to operators."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Initialisers: how parameters start out. Names, arguments and defaults are Gluon's."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, Literal
 

@@ -1,5 +1,7 @@
 """Operators that draw random numbers, always on the host so that devices agree."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
