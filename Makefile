@@ -7,14 +7,12 @@ QUIET_NPM := --ignore-scripts --no-audit --no-fund --loglevel=error
 INSTALLED := pyproject.toml extensions/package-lock.json \
 	$(wildcard extensions/canvas/*.* extensions/canvas/*/*.* extensions/jupyterlab/src/*)
 
-.PHONY: lab test test-gpu lint lint-python lint-typescript bench
+.PHONY: lab test test-gpu lint lint-python lint-typescript bench compiled
 
 lab: $(VENV)/.lab  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
 	$(BIN)/workbench lab notebooks/start.ipynb -- --ServerApp.root_dir=. $(ARGS)
 
-# The tests start hundreds of interpreters, which need not each compile the package.
-test: $(VENV)/.test  ## ARGS go to pytest.
-	$(BIN)/python -m compileall -q workbench
+test: compiled  ## ARGS go to pytest.
 	sh tests/support/get_browser.sh $(VENV)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
@@ -36,10 +34,14 @@ lint-typescript: $(VENV)/.test
 	cd extensions && export PATH="$(abspath $(BIN)):$$PATH" && npm ci $(QUIET_NPM) && npm run lint
 
 # Where these two are set, they make NumPy's matrix products 1.7× slower.
-bench: $(VENV)/.test  ## ARGS name the modules of benchmarks/ to run.
+bench: compiled  ## ARGS name the modules of benchmarks/ to run.
 	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	sh tests/support/get_browser.sh $(VENV)
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(ARGS)
+
+# As pip leaves an installed package, so that each new interpreter need not compile it again.
+compiled: $(VENV)/.test
+	$(BIN)/python -m compileall -q workbench
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from workbench import pickling
 from workbench.engine import dtypes
 from workbench.errors import WorkbenchError
 from workbench.graph.arguments import Natural
@@ -78,6 +77,8 @@ class Lambda(Layer):
         return None if all(function.trusted for function in saved) else _UNTRUSTED
 
     def lower(self, g: Lowering, *inputs: Spec) -> str:
+        from workbench import pickling  # here, to keep `import workbench` quick
+
         try:
             functions = pickling.dumps((self.function, self.gradient))
         except Exception as error:  # an object may raise anything when it is pickled

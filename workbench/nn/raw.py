@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from workbench.engine import bodies, dtypes, nodes
+from workbench.engine import dtypes, nodes
 from workbench.engine.devices import HostArray
 from workbench.graph.arguments import plain
 from workbench.graph.layer import Layer
@@ -90,6 +90,8 @@ class Op(Layer):
         return nodes.schema_of(self.op_type, self.opset, self.domain)
 
     def missing_operators(self, functions: nodes.Functions) -> Sequence[str]:
+        from workbench.engine import bodies  # here, since it loads every operator
+
         if self.wrong_argument():
             return ()
         inner = (nodes.operators_in(graph.node) for graph in nodes.subgraphs_of(self.attributes))

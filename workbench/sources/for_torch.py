@@ -4,8 +4,9 @@ import inspect
 import textwrap
 from functools import partial
 
-from workbench.engine import nodes, registry
+from workbench.engine import nodes
 from workbench.engine.devices import HostArray
+from workbench.engine.ops.constants import constant
 from workbench.engine.opsets import upgrade
 from workbench.errors import WorkbenchError
 from workbench.graph.analysis import raise_first
@@ -71,9 +72,7 @@ def _forward(module: Module, arguments: dict[str, str]) -> list[str]:
     for node in analysis.order:
         layer, site = node.layer, Site(module, node)
         if isinstance(layer, Op) and (layer.op_type, layer.domain) == ("Constant", ""):
-            operator = registry.find("Constant")
-            assert operator is not None
-            bind_constant(node.activation, operator.function(**layer.attributes))
+            bind_constant(node.activation, constant(**layer.attributes))
             if module.records:
                 lines += [
                     site.probed("value", node.activation, str(values[node.activation])),
