@@ -30,7 +30,8 @@ from workbench.worker.supervision import checked_timeout
 
 __all__ = ["Shrunk", "shrink"]
 
-_BOUNDARY_SHARE = 0.25  # of the budget
+_BOUNDARY_SHARE, _RETREAT_SHARE = 0.25, 0.2  # of the budget
+_STEADY_CRASHES = 4  # in a row, to tell a reproduction from luck
 Progress = Callable[[str], None]
 
 
@@ -76,12 +77,26 @@ def shrink(
         return _of_network(target_of(subject, cancel), budget, show)
 
 
-def _searched(search: Search[Any], passes: list[Any]) -> bool | None:
+def _searched(search: Callable[[], bool]) -> bool | None:
     """Whether it ran to its end, or None if it was interrupted."""
     try:
-        return search.run(passes)
+        return search()
     except KeyboardInterrupt:
         return None
+
+
+def _until_steady(search: Search[Case], passes: list[Any], target: Target, budget: float) -> bool:
+    """A stray access may hit nothing in a process with other memory, or hit only now and then."""
+    stands_alone = partial(target.stands_alone, settings=target.settings())
+    is_steady = partial(stands_alone, times=_STEADY_CRASHES)
+    is_complete = search.run(passes)
+    if is_steady(search.best):
+        return is_complete
+    target.is_strict, history = True, search.history
+    del history[bisect.bisect(history, False, 1, key=lambda case: not stands_alone(case)) :]
+    is_complete = search.run(passes)
+    search.retreat(is_steady, budget * _RETREAT_SHARE)
+    return is_complete
 
 
 def _boundary(trials: Iterable[tuple[str, str, Callable[[], bool | None]]], seconds: float) -> str:
@@ -143,15 +158,9 @@ def _of_network(target: Target, budget: float, show: Progress) -> Shrunk:
         show(f"Shrinking: {sizes}, {search.tries:,} tries")
 
     search = Search(first, lambda case: case, lambda case: judge(case) is True, deadline, on_try)
-    is_complete = _searched(search, passes)
-    target.cancel = threading.Event()
-    if is_complete is not None and not target.stands_alone(search.best, settings):
-        # A stray read may hit nothing in a process with other memory. Now only such ones count.
-        target.is_strict, earlier = True, search.history
-        count = bisect.bisect(earlier, False, 1, key=lambda x: not target.stands_alone(x, settings))
-        del earlier[count:]
-        is_complete = _searched(search, passes)
-    best, (run, notes) = search.best, target.conclusion(search.best)
+    is_complete = _searched(partial(_until_steady, search, passes, target, budget))
+    best = search.best
+    run, notes = replace(target, cancel=threading.Event()).conclusion(best)  # even after a stop
     show("Finding the boundary")
     trials = [(has, other, partial(judge, case)) for has, other, case in networks.neighbours(best)]
     trials += [
@@ -200,7 +209,7 @@ def _of_script(first: Isolation, budget: float, cancel: threading.Event, show: P
         time.monotonic() + budget * (1 - _BOUNDARY_SHARE),
         on_try,
     )
-    is_complete = _searched(search, [scripts.statements, scripts.literals])
+    is_complete = _searched(partial(search.run, [scripts.statements, scripts.literals]))
     trials = (
         (has, other, partial(judge, source))
         for has, other, source in scripts.neighbours(search.best)

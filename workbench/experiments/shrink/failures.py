@@ -41,12 +41,17 @@ class Target:
     cancel: threading.Event
     is_strict: bool = field(default=False, kw_only=True)  # a crash counts only if it stands alone
 
-    def stands_alone(self, case: Case, settings: Settings) -> bool:
-        """Whether a framework's crash also happens in its own script, run from scratch."""
+    def stands_alone(self, case: Case, settings: Settings, times: int = 1) -> bool:
+        """Whether a framework's crash happens in its own script, run from scratch each time."""
         if self.record.status != "crashed" or settings.backend == "engine":
             return True
         record = replace(self.record, snapshot=case.frozen(settings.precision), settings=settings)
-        return is_reproducible(record, Notes())
+        for _ in range(times):
+            if self.cancel.is_set():
+                raise KeyboardInterrupt
+            if not is_reproducible(record, Notes()):
+                return False
+        return True
 
     def settings(self, record: Record | None = None) -> Settings:
         record = record or self.record

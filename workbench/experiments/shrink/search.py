@@ -36,6 +36,16 @@ class Search(Generic[Case]):
                     pass
         return self._has_time()
 
+    def retreat(self, is_good: Callable[[Case], bool], seconds: float) -> None:
+        """Goes back to the latest good case, or stays where it is if it finds none in time."""
+        deadline = time.monotonic() + seconds
+        for index in reversed(range(len(self.history))):
+            if time.monotonic() > deadline:
+                return
+            if is_good(self.history[index]):
+                del self.history[index + 1 :]
+                return
+
     def _has_time(self, _: object = None) -> bool:
         return time.monotonic() < self.deadline
 
