@@ -1,5 +1,6 @@
 """From a failure to a report: compare, shrink and `Run.report`."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -14,6 +15,7 @@ import workbench as wb
 from tests.support import crashes, models
 from tests.support.peers import normal
 from workbench import nn
+from workbench.experiments.shrink import failures
 
 
 def exit_code_of(report, python):
@@ -50,6 +52,19 @@ def test_pytorchs_crash_needs_the_border_and_the_nan(tmp_path):
     assert "padding_mode='border' in 'sample'; passes with its default" in small.boundary
     assert "NaN or Inf in grid" in small.boundary
     assert exit_code_of(small.report(tmp_path), sys.executable) in (-6, -11)
+
+
+def test_a_case_that_crashes_only_now_and_then_is_not_the_result(monkeypatch, onnxruntime_python):
+    luck, really = itertools.cycle([True, True, False]), failures.is_reproducible
+
+    def unsteady_when_tiny(record, notes):
+        is_tiny = sum(x.size for x in record.snapshot.inputs.values()) < 8
+        return (not is_tiny or next(luck)) and really(record, notes)
+
+    monkeypatch.setattr(failures, "is_reproducible", unsteady_when_tiny)
+    small = wb.shrink(wb.run(*crashes.empty_bias(), backend="onnxruntime"))
+    assert small.run.status == "crashed" and len(small.network.layers) <= 3
+    assert sum(x.size for x in small.inputs.values()) >= 8
 
 
 def test_mxnets_dilated_transposed_convolution_is_a_bug(tmp_path, mxnet_python):
