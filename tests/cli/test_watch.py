@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 SCRIPT = """import faulthandler, sys, torch
-model = torch.nn.Linear(2, 1)
+torch.manual_seed(0); model = torch.nn.Linear(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for step in range(1, 9):
     print("step", step)

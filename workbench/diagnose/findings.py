@@ -49,6 +49,9 @@ def share(count: int, summary: Summary, name: str) -> str:
 
 
 def span(summary: Summary) -> str:
+    if summary.size and summary.nan_count + summary.inf_count == summary.size:
+        words = {"NaN": summary.nan_count, "infinite": summary.inf_count}
+        return f"all {' or '.join(word for word, count in words.items() if count)}"
     if summary.min == summary.max:
         return f"all {summary.min:.3g}"
     return f"from {summary.min:.3g} to {summary.max:.3g}"

@@ -74,14 +74,19 @@ def not_finite(trace: Trace) -> Iterator[Finding]:
     ]
     kind, word = ("nan", "NaN") if any(x.nan_count for x in gradients) else ("inf", "infinite")
     earlier = [x.name for x in steps if any(_is_bad(trace, name) for name in x.outputs)]
+    cause, reason = step.name, _why_hidden(trace, step)
+    given = [x for x in trace.data_of(step) if x in trace.inputs and _is_not_finite(trace, x)]
+    if given and not reason:
+        cause, held = given[0], "NaN" if trace.summary(given[0]).nan_count else "Inf"
+        reason = f"because {trace.title(cause)} already holds {held}. Check where it comes from."
     message = (
         f'The output is finite, but gradients are {word} from "{step.name}" back, '
-        f"{_why_not_finite(trace, step)}"
+        f"{reason or _why_not_finite(trace, step)}"
     )
     severity: Severity = "error"
     if trace.record.tape and _spares_weights(trace):
         severity, message = "info", f"{message} Here it reaches no weight."
-    yield Finding(f"{kind}_gradient", severity, step.name, step.name, earlier, message)
+    yield Finding(f"{kind}_gradient", severity, step.name, cause, earlier, message)
 
 
 def _spares_weights(trace: Trace) -> bool:
@@ -91,7 +96,8 @@ def _spares_weights(trace: Trace) -> bool:
     return bool(learning) and not any(_is_bad(trace, name) for name in learning)
 
 
-def _why_not_finite(trace: Trace, step: Step) -> str:
+def _why_hidden(trace: Trace, step: Step) -> str | None:
+    """Explain a NaN or Inf of `step` that the code takes out of the forward pass only."""
     result, entering = trace.summary(step.activation), trace.entering(step)
     choosers = [x for x in trace.finished[trace.position[step.name] :] if x.traits.masks]
     if result.symptom in ("nan", "inf") and choosers:
@@ -107,6 +113,11 @@ def _why_not_finite(trace: Trace, step: Step) -> str:
             f"because it is not finite on values {span(entering or result)}, and "
             f'"{menders[0].name}" hides that in the forward pass only. Make its input safe instead.'
         )
+    return None
+
+
+def _why_not_finite(trace: Trace, step: Step) -> str:
+    result, entering = trace.summary(step.activation), trace.entering(step)
     is_root = 0 in step.traits.infinite_slope_at and not step.pole
     if entering and entering.zero_fraction and is_root:
         zeros = round(entering.zero_fraction * entering.size)

@@ -42,6 +42,12 @@ def faults_and_masks(trace: Trace) -> tuple[list[Spread], list[Spread]]:
             spread.steps += (step for step in nan.steps if step.name not in inside)
             spread.values += nan.values
         faults.append(spread)
+    # The first step to read an Inf may turn all of it into NaN, and so show no Inf itself.
+    explained = {step.name for spread in faults for step in spread.steps}
+    for nan in (x for x in nans if x.first.name not in explained and not trace.is_put_right(x)):
+        given = (x for x in trace.data_of(nan.first) if x not in trace.producers)
+        if source := next((x for x in given if trace.summary(x).inf_count), None):
+            faults.append(Spread(source, nan.steps, nan.values))
     return faults, masks
 
 
@@ -60,10 +66,13 @@ def find(trace: Trace) -> Iterator[Finding]:
     faults, masks = faults_and_masks(trace)
     for spread in faults:
         summary = trace.summary(spread.values[0])
-        symptom = f"{share(summary.inf_count, summary, spread.first.name)} infinite"
+        count, word = (summary.inf_count, "infinite")
+        if not count:
+            count, word = summary.nan_count, "NaN"
         cause, reason = _explained(trace, spread)
-        message = f"{symptom}, {reason}"
-        if spoiled := [value for value in spread.values if trace.summary(value).nan_count]:
+        message = f"{share(count, summary, spread.first.name)} {word}, {reason}"
+        spoiled = [value for value in spread.values if trace.summary(value).nan_count]
+        if spoiled and summary.inf_count:
             message += f' That becomes NaN in "{trace.name(spoiled[0])}".'
         yield spread.finding("inf", trace.severity(spread), cause, message)
     meant = {mask.source for mask in masks}

@@ -115,7 +115,8 @@ def _made_here(trace: Trace, step: Step) -> tuple[str | None, str]:
         )
     if entering and not entering.size and (traits.reduces or traits.normalises or traits.is_loss):
         return None, f"because it averages over no values (shape {entering.shape}). Give it some."
+    given = trace.summary(step.sources[0]) if step.sources else None  # before a fused activation
     return None, (
-        f"though what enters it holds none{f' (values {span(entering)})' if entering else ''}. "
+        f"though what enters it holds none{f' (values {span(given)})' if given else ''}. "
         "Look in this layer for 0/0, an overflow, or the root or logarithm of a negative number."
     )

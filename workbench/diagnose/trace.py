@@ -43,6 +43,12 @@ class Spread:
         return Finding(kind, severity, self.first.name, cause, affected, message)
 
 
+def _used_by(step: Step) -> list[str]:
+    """List what `step` computes its result from. In training, a norm only writes its statistics."""
+    unused = step.named("mean", "variance") if step.arguments.get("training") else ()
+    return [name for name in step.reads if name not in unused]
+
+
 def _weights_among_inputs(record: Record) -> dict[str, HostArray]:
     """A function may be handed its weights as arguments. Only its first is surely data."""
     steps = record.tape.steps.values() if record.tape else ()
@@ -141,7 +147,7 @@ class Trace:
             values = [name for name in step.outputs if name and shows(self.summary(name))]
             if not values:
                 continue
-            given = carriers(step) if carriers else step.reads
+            given = carriers(step) if carriers else _used_by(step)
             given = sorted(given, key=self.unwritten.__contains__)
             source = next((name for name in given if shows(self.summary(name))), None)
             if source not in homes:
@@ -151,6 +157,10 @@ class Trace:
             spread.values += values
             homes |= dict.fromkeys(values, spread)
         return [x for x in found if self.reaches_end(x) or not self._is_only_unwritten(x)]
+
+    def data_of(self, step: Step) -> list[str]:
+        """List what `step` computes its result from, without a mask, whose -inf is meant."""
+        return [name for name in _used_by(step) if name not in step.named("mask")]
 
     def _is_only_unwritten(self, spread: Spread) -> bool:
         return spread.first.traits.is_uninitialised and self.unwritten.issuperset(spread.values)
