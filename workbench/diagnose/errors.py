@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.base.wording import counted, listed
 from workbench.diagnose.findings import Finding
+from workbench.diagnose.indices import DEVICE_ASSERT, lookups
 from workbench.diagnose.trace import Trace
 from workbench.engine import dtypes
 from workbench.record.calls import leaves_of
@@ -18,15 +19,28 @@ from workbench.record.steps import Step
 
 Cause = tuple[str, str, str]  # the finding's kind, its cause and its message
 
+CUDNN_IN_EVALUATION = "RNN backward can only be called in training mode"  # PyTorch's words
+NO_CUDNN_BACKWARD = "ran in evaluation mode, in which cuDNN's recurrent layers have no gradient."
+CUDNN_REMEDY = (
+    "Call train() on that layer, with its dropout set to 0 if you want none, or set "
+    "torch.backends.cudnn.enabled = False."
+)
+
 
 def find(trace: Trace) -> Iterator[Finding]:
     record = trace.record
     if not record.tape or record.status != "error" or not record.failure:
         return
     step = record.steps.get(record.failure.layer or "")
+    error = record.failure.message.partition(" failed. ")[2]
+    if DEVICE_ASSERT in error:
+        yield from _behind_device_assert(trace)
+        return
+    if CUDNN_IN_EVALUATION in error:
+        yield from _recurrent_in_evaluation(trace, step)
+        return
     if not step:
         return
-    error = record.failure.message.partition(" failed. ")[2]
     rules = (_overwritten,) if step.outputs else (_index, _types, _product, _width, _count, _sizes)
     for rule in rules:
         if found := rule(trace, step, error):
@@ -42,34 +56,41 @@ def _shape(trace: Trace, name: str) -> tuple[int, ...]:
 def _index(trace: Trace, step: Step, error: str) -> Cause | None:
     if not re.search(r"out of (range|bounds)|must be (smaller|non-negative)", error):
         return None
-    tables = step.named("weight") or step.named("data")
-    for name in step.named("index", "target"):
-        if not tables or trace.summary(name).dtype.kind not in "iu":
+    return _missed_index(trace, step)
+
+
+def _missed_index(trace: Trace, step: Step) -> Cause | None:
+    for lookup in lookups(step, trace.summary):
+        values = trace.values(lookup.index, most=math.inf)
+        if values is None or not (miss := lookup.miss(values)):
             continue
-        table, stated = tables[0], re.search(r"with size (\d+)", error)
-        is_class = step.traits.is_loss
-        shape = _shape(trace, table)
-        size = int(stated[1]) if stated else shape[min(int(is_class), len(shape) - 1)]
-        if (values := trace.values(name, most=math.inf)) is None:
-            continue
-        allows_negative = step.label in ("getitem", "setitem")
-        is_outside = (values >= size) | (values < (-size if allows_negative else 0))
-        if is_class:
-            is_outside &= values != step.arguments.get("ignore_index", -100)
-        if not is_outside.any():
-            continue
-        place = tuple(map(int, np.argwhere(is_outside)[0]))
-        has = counted(size, "row" if step.named("weight") else "place")
-        has = f"scores for {size:,} classes" if is_class else has
-        origin = _first_to_hold(trace, name)
-        larger = "" if table in trace.inputs else f", or make {trace.title(table)} larger"
+        origin, table = _first_to_hold(trace, lookup.index), lookup.table
+        larger = ""
+        if table and table not in trace.inputs:
+            larger = f", or make {trace.title(table)} larger"
         message = (
-            f"{trace.title(table)} has {has}, numbered 0 to {size - 1}, but {trace.title(origin)} "
-            f"holds {values[place]} at {list(place)}, and goes from {values.min()} to "
-            f"{values.max()}. Keep it in that range{larger}."
+            f"{lookup.extent(trace.title)}, but {trace.title(origin)} {miss}. "
+            f"Keep it in that range{larger}."
         )
         return "index", trace.name(origin), message[0].upper() + message[1:]
     return None
+
+
+def _behind_device_assert(trace: Trace) -> Iterator[Finding]:
+    """Find the first index that is out of range, since CUDA may report it many steps later."""
+    known = {*trace.inputs, *trace.parameters, *(x for y in trace.finished for x in y.outputs)}
+    for step in (x for x in trace.record.steps.values() if known.issuperset(x.reads)):
+        if found := _missed_index(trace, step):
+            kind, cause, message = found
+            yield Finding(kind, "error", step.name, cause, [], message)
+            return
+
+
+def _recurrent_in_evaluation(trace: Trace, failed: Step | None) -> Iterator[Finding]:
+    recurrent = (x for x in (failed, *trace.finished[::-1]) if x and x.traits.recurs)
+    if step := next(recurrent, None):
+        message = f'"{step.name}" {NO_CUDNN_BACKWARD} {CUDNN_REMEDY}'
+        yield Finding("wrong_mode", "error", step.name, step.name, [], message)
 
 
 def _first_to_hold(trace: Trace, name: str) -> str:
