@@ -10,12 +10,14 @@ An argument is None, a bool, a number, a string, a list of arguments, or one of 
     {"unknown": type}       which cannot be written out
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 Argument: TypeAlias = Any
 IDENTITY = "="  # in place of a function: the results are the arguments, under other names
+_ACCELERATOR = re.compile(r"(cuda|mps|xpu)(:\d+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +55,9 @@ class Call:
         def change(leaf: Argument) -> Argument:
             if isinstance(leaf, dict) and "device" in leaf:
                 return {key: x for key, x in leaf.items() if key != "device"}
-            return "cpu" if isinstance(leaf, str) and leaf.startswith("cuda") else leaf
+            return "cpu" if isinstance(leaf, str) and _ACCELERATOR.fullmatch(leaf) else leaf
 
-        if self.function == "Tensor.cuda":  # whose other arguments name the card
+        if self.function in ("Tensor.cuda", "Tensor.xpu"):  # whose other arguments name the card
             moved = replace(self, function="Tensor.cpu", arguments=self.arguments[:1], keywords={})
             return moved.on_cpu()
         autocast = self.autocast and ("cpu", self.autocast[1])

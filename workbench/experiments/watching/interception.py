@@ -18,6 +18,7 @@ from torch._dynamo import eval_frame
 from torch.optim import optimizer as optimizers
 from torch.utils.data._utils import fetch
 
+from workbench.experiments.watching import device_state
 from workbench.experiments.watching.kinds import Kind, kind_of
 from workbench.experiments.watching.log import Visit
 from workbench.experiments.watching.observer import Observer
@@ -27,7 +28,6 @@ _OF_AN_UPDATE = frozenset(["backward", "write", "sum"])
 _FUSING = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder
 _is_transforming = torch._C._are_functorch_transforms_active
 _Tensor = torch.Tensor
-_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -122,7 +122,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if self._thread != get_ident():  # autograd's threads inherit a mode
             return function(*args, **kwargs)
         self._is_listening = False  # PyTorch has taken the mode off the stack until this returns
-        observer, state = self._observer, _random_state(args) if kind == "drawing" else None
+        observer, state = self._observer, _random_state(args, kwargs) if kind == "drawing" else None
         try:
             if kind in _OF_AN_UPDATE and self._is_told_instead(kind, args):
                 return function(*args, **kwargs)
@@ -159,7 +159,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             visit.place if visit and visit.is_torchs else users_place(3),
             visit,
             torch.is_grad_enabled() or (None if _is_in_a_function() else False),
-            _autocast() if _is_autocasting() else None,
+            device_state.autocast_state(),
             random_state,
         )
 
@@ -262,8 +262,10 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def replacement(callback: Any) -> Any:
             if not callback and not self._compiled:
                 return set_callback(callback)
+            prior = set_callback(None)  # PyTorch 2.6 has not, and would compile what follows
             frame, is_own_thread = sys._getframe(1), self._thread == get_ident()
-            is_entering = frame.f_code.co_name == "compile_wrapper"
+            # The wrapper's own name differs between versions, and may be that of `disable`'s.
+            is_entering = frame.f_code.co_qualname.startswith("_TorchDynamoContext.__call__.")
             if self._compiled and self._compiled[0] is frame:
                 self._set_methods(are_ours=True)
                 was_listening, self._compiled = self._compiled[1], None
@@ -274,8 +276,10 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self._look_away()
                 self._observer.state.has_met_compiled = True
                 self._set_methods(are_ours=False)
-            return set_callback(callback)
+            set_callback(callback)
+            return prior
 
+        eval_frame.skip_code(replacement.__code__)
         return replacement
 
 
@@ -300,15 +304,9 @@ def _is_torchs(kind: Any) -> bool:
     return kind.__module__.startswith("torch.nn.modules.")
 
 
-def _autocast() -> tuple[str, Any] | None:
-    device = next((x for x in ("cuda", "cpu", "mps") if torch.is_autocast_enabled(x)), None)
-    return (device, torch.get_autocast_dtype(device)) if device else None
-
-
-def _random_state(args: Any) -> Any:
-    if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
-        return args[0].device, torch.cuda.get_rng_state(args[0].device)
-    return None, torch.get_rng_state()
+def _random_state(args: Any, kwargs: Any) -> Any:
+    tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+    return next((device_state.random_state(x.device) for x in tensors), None)
 
 
 def _retire_all() -> None:

@@ -89,6 +89,11 @@ def is_finite(tensor: Any) -> bool:
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())
 
 
+def in_float64(tensor: Any) -> Any:
+    """Return `tensor` in float64 and on the host, since Apple's MPS has no such type."""
+    return tensor.cpu().double()
+
+
 def sample_of(tensor: Any) -> Any:
     """A copy of some of its values, from all over it."""
     flat = tensor.detach().reshape(-1)

@@ -17,6 +17,7 @@ import torch
 
 from workbench.backends.torch.child.structures import tensors_in
 from workbench.base.errors import Stopped
+from workbench.diagnose.indices import DEVICE_ASSERT
 from workbench.experiments.watching import checks, measuring
 from workbench.experiments.watching.kinds import Kind
 from workbench.experiments.watching.log import MOST_ENTRIES, Log, Place, Visit
@@ -61,7 +62,8 @@ class Observer:
         self._has_failed = False
 
     def note_failure(self, error: Exception) -> None:
-        if not self._has_failed:
+        # A dead device fails the training's own next call too, and that gets a finding.
+        if not self._has_failed and DEVICE_ASSERT not in str(error):
             self._has_failed = True
             self.state.notes.append(
                 f"At step {self.state.steps + 1:,} a part of the watcher failed, so it may miss "

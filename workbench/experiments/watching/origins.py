@@ -11,7 +11,7 @@ import torch
 
 from workbench.backends.torch.child.structures import tensors_in
 from workbench.diagnose import Finding
-from workbench.experiments.watching import measuring
+from workbench.experiments.watching import device_state, measuring
 from workbench.experiments.watching.log import Log, Place
 from workbench.experiments.watching.passes import Pass, is_plain
 from workbench.experiments.watching.places import users_place
@@ -217,7 +217,7 @@ def _logged(log: Log, dataset: Any, index: Any) -> Any:
 
     states = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([]), Logging():
+        with device_state.random_states_kept(), Logging():
             return dataset[index]
     finally:
         random.setstate(states[0])

@@ -148,6 +148,11 @@ class Pass:
     def needs_gradient(self, name: str) -> bool:
         return name in self.tensors and self.tensors[name].requires_grad
 
+    def is_evaluated(self, step: Step) -> bool:
+        """Return whether the module that made the call of `step` was in evaluation mode."""
+        visit = self.entries[step.name].visit
+        return bool(visit and not visit.is_training)
+
     def place(self, step: Step) -> Place:
         return step.file, step.line
 

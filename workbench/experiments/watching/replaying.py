@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from workbench.backends.torch.child.structures import tensors_in
+from workbench.experiments.watching import device_state
 from workbench.experiments.watching.passes import Pass
 from workbench.record.steps import Step
 
@@ -107,11 +108,14 @@ def replay(
                 torch.Tensor, lambda x, names=names: operand(names[id(x)]), given
             )
             if entry.random_state:
-                _set_random_state(*entry.random_state)
-            device, dtype = entry.autocast or ("cpu", None)
+                device_state.set_random_state(*entry.random_state)
+            is_tracked = has_gradients and bool(entry.has_gradients)
+            # cuDNN's RNN has no backward pass in evaluation mode, and a check may need one.
+            avoids_cudnn = is_tracked and step.traits.recurs and calls.is_evaluated(step)
             with (
-                torch.set_grad_enabled(has_gradients and bool(entry.has_gradients)),
-                torch.autocast(device, dtype, bool(entry.autocast), cache_enabled=False),
+                torch.set_grad_enabled(is_tracked),
+                device_state.autocast_as(entry.autocast),
+                device_state.without_cudnn() if avoids_cudnn else contextlib.nullcontext(),
             ):
                 skips = is_skipped and is_skipped(step)
                 result = args[0] * 1 if skips else entry.function(*args, **kwargs)
@@ -123,17 +127,9 @@ def replay(
 
 @contextlib.contextmanager
 def _apart() -> Iterator[None]:
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with (
-        torch.random.fork_rng(devices),
+        device_state.random_states_kept(),
         torch.inference_mode(False),
         warnings.catch_warnings(action="ignore"),
     ):
         yield
-
-
-def _set_random_state(device: Any, state: Any) -> None:
-    if device is None:
-        torch.set_rng_state(state)
-    elif device.index == torch.cuda.current_device():
-        torch.cuda.set_rng_state(state, device)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from workbench.experiments.training import divergence, dying
 from workbench.experiments.watching import origins
 from workbench.experiments.watching.log import Place
+from workbench.experiments.watching.measuring import in_float64
 from workbench.experiments.watching.passes import Pass
 from workbench.experiments.watching.recording import findings_of
 from workbench.experiments.watching.state import State, Track, Update, at
@@ -244,7 +245,7 @@ def _loss_of_guessing(calls: Pass, total: float) -> float:
         elif step.label.startswith("binary"):
             guess = math.log(2)
         elif step.label in ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss"):
-            guess = target.double().abs().pow(1 + (step.label == "mse_loss")).mean().item()
+            guess = in_float64(target).abs().pow(1 + (step.label == "mse_loss")).mean().item()
         else:
             return 0.0
         guesses.append(guess * (target.numel() if step.arguments.get("reduction") == "sum" else 1))
@@ -275,7 +276,7 @@ def _about_scale(calls: Pass) -> str:
         values = calls.values(name)
         if values is None or not values.is_floating_point() or name in calls.weights:
             continue
-        if values.numel() and values.double().square().mean().sqrt() > _UNSCALED:
+        if values.numel() and in_float64(values).square().mean().sqrt() > _UNSCALED:
             low, high = values.min().item(), values.max().item()
             return f"The {noun} is not scaled: its values go from {low:.3g} to {high:.3g}."
     return ""

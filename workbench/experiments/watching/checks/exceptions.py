@@ -4,9 +4,11 @@ import contextlib
 import math
 import re
 
-from workbench.diagnose import Finding
+from workbench.diagnose import Finding, errors
+from workbench.diagnose.indices import DEVICE_ASSERT
 from workbench.experiments.watching import measuring, origins
 from workbench.experiments.watching.checks.cuts import how_it_cuts, is_cut
+from workbench.experiments.watching.checks.device_asserts import report_index
 from workbench.experiments.watching.passes import Pass
 from workbench.experiments.watching.recording import findings_of, record_of
 from workbench.experiments.watching.state import State, at
@@ -31,6 +33,11 @@ class Exceptions:
                 finding = self._reused(calls)
             elif "does not require grad and does not have a grad_fn" in text:
                 finding = self._cut(calls)
+            elif DEVICE_ASSERT in text:
+                calls.add_failed()
+                finding = report_index(self._state, calls)
+            elif errors.CUDNN_IN_EVALUATION in text:
+                finding = self._recurrent_in_evaluation(calls)
             else:
                 finding = self._in_a_call(calls, error)
         earlier = [x for x in self._state.findings if x.kind in ("nan", "inf", "diverged")]
@@ -102,6 +109,13 @@ class Exceptions:
             symptom = "the loss has no gradient, because every parameter before it is frozen."
             advice = "Set requires_grad to True on those that should learn."
             return self._report("cut_gradient", step, symptom, advice)
+        return None
+
+    def _recurrent_in_evaluation(self, calls: Pass) -> Finding | None:
+        for step in reversed(calls.training_steps):
+            if step.traits.recurs and calls.is_evaluated(step):
+                symptom = f'"{step.name}" {errors.NO_CUDNN_BACKWARD}'
+                return self._report("wrong_mode", step, symptom, errors.CUDNN_REMEDY)
         return None
 
     def _in_a_call(self, calls: Pass, error: Exception) -> Finding | None:

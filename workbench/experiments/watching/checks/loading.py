@@ -63,9 +63,14 @@ def _is_renamed(
 def _shared(module: Any, weights: Mapping[str, Any]) -> list[str]:
     """All its parameters, if each lies in the very memory that it was loaded from."""
     pairs = [(name, x, weights.get(name)) for name, x in module.named_parameters()]
-    is_shared = all(
-        isinstance(y, torch.Tensor) and is_plain(x) and is_plain(y) and x.data_ptr() == y.data_ptr()
-        for _, x, y in pairs
-    )
+    is_shared = all(isinstance(y, torch.Tensor) and _is_same_memory(x, y) for _, x, y in pairs)
     was_trained = any(x.grad is not None or x._version > 2 for _, x, _ in pairs)
     return [name for name, _, _ in pairs] if is_shared and was_trained else []
+
+
+def _is_same_memory(first: Any, second: Any) -> bool:
+    """Compare two tensors by their storage, since `data_ptr()` is no address on Apple's MPS."""
+    if not (is_plain(first) and is_plain(second)):
+        return False
+    is_same_storage = first.untyped_storage() is second.untyped_storage()
+    return is_same_storage and first.storage_offset() == second.storage_offset()

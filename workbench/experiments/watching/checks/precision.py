@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from workbench.backends.torch.snapshots import dtype_name
+from workbench.experiments.watching.measuring import in_float64
 from workbench.experiments.watching.passes import Pass
 from workbench.experiments.watching.state import State, Update
 from workbench.record.steps import Step
@@ -69,7 +70,8 @@ def _are_counts(values: Any) -> bool:
     """Such as positions or times, where neighbours must stay apart. Measurements may be rounded."""
     if not values.is_floating_point():
         return not values.is_complex()
-    is_offset = values.double().std() < 1e-3 * values.double().mean().abs()
+    wide = in_float64(values)
+    is_offset = wide.std() < 1e-3 * wide.mean().abs()
     return bool(is_offset or torch.equal(values, values.round()))
 
 

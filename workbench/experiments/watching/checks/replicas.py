@@ -52,7 +52,7 @@ class Replicas:
         for parameter in update.parameters[:: -(-len(update.parameters) // _MOST_PARAMETERS)]:
             name = update.name(parameter)
             if is_plain(parameter) and _is_replica(update, name):
-                sample = measuring.sample_of(parameter).double()
+                sample = measuring.in_float64(measuring.sample_of(parameter))
                 ramp = torch.linspace(1, 2, len(sample), dtype=sample.dtype, device=sample.device)
                 label = f'"{name}" {tuple(parameter.shape)}'
                 own.sums[label], own.sizes[label] = (sample @ ramp).item(), sample.norm().item()
