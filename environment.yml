@@ -11,8 +11,8 @@ dependencies:
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5,!=0.7.0
   - numpy>=2
-  - pillow>=10
-  - psutil>=6
+  - pillow>=11
+  - psutil>=5.9.5
   - safetensors>=0.6
   - scikit-learn>=1.5
   - scipy>=1.13

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,45 @@ def old_python(config):
             subprocess.run([python, "-m", "pip", "install", "numpy"], check=True)
             (home / "ready").touch()
     return str(python)
+
+
+def folder_with(config, name, *packages):
+    """Install only these `packages` into a folder, to put in front on the import path."""
+    from filelock import FileLock
+
+    home = config.cache.mkdir(name)
+    with FileLock(home / "lock"):
+        if not (home / "ready").exists() or (home / "ready").read_text() != str(packages):
+            shutil.rmtree(home / "site", ignore_errors=True)
+            command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+            subprocess.run([*command, "--target", home / "site", *packages], check=True)
+            (home / "ready").write_text(str(packages))
+    return home / "site"
+
+
+def python_with_torch(config, version):
+    """Install this `version` of PyTorch, in an environment that borrows all else from ours.
+
+    It comes from conda-forge, since PyPI's builds for Linux bring gigabytes of CUDA.
+    """
+    from filelock import FileLock
+
+    if not shutil.which("micromamba"):
+        pytest.skip("another version of PyTorch is installed with micromamba, which is not here")
+    if IS_WINDOWS or sys.version_info >= (3, 14):
+        pytest.skip("conda-forge has no build of so old a PyTorch for this system and Python")
+    home = config.cache.mkdir(f"torch{version}")
+    python = f"python{sys.version_info.major}.{sys.version_info.minor}"
+    with FileLock(home / "lock"):
+        if not (home / "ready").exists():
+            command = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p", home / "env"]
+            wanted = python.replace("python", "python="), f"pytorch={version}=cpu_generic*"
+            subprocess.run([*command, *wanted], check=True)
+            (home / "ready").touch()
+        borrowed = Path(__file__).parents[2], sysconfig.get_path("purelib")
+        listing = home / "env" / "lib" / python / "site-packages" / "borrowed.pth"
+        listing.write_text("".join(f"{folder}\n" for folder in borrowed))
+    return str(home / "env" / "bin" / "python")
 
 
 def install_plain_backend(site):

@@ -33,8 +33,8 @@ def server_details(runtime):
 
 
 class Kernel:
-    def __init__(self, folder):
-        self.manager, self._client = start_new_kernel(cwd=str(folder))
+    def __init__(self, folder, **options):
+        self.manager, self._client = start_new_kernel(cwd=str(folder), **options)
 
     def start(self, code):
         return self._client.execute(code)

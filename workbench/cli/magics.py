@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from workbench.base.errors import WorkbenchError
 from workbench.record.scripts import Script
+from workbench.record.sources import add_cell
 from workbench.runs.isolation import Isolation, run_script
 from workbench.runs.variables import needed_by
 
@@ -20,6 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def load_ipython_extension(shell: Any) -> None:
+    import IPython
     from IPython.core.error import UsageError
 
     def isolate(line: str, cell: str) -> Isolation:
@@ -46,6 +48,15 @@ def load_ipython_extension(shell: Any) -> None:
 
     shell.register_magic_function(isolate, "cell")
     shell.register_magic_function(watch, "cell")
+    if IPython.version_info < (8, 14):  # whose tracebacks leave out an exception's notes
+        shell.events.register("post_run_cell", _print_notes)
+
+
+def _print_notes(result: Any) -> None:
+    """Print what a watch has added to the exception that ended the cell with this `result`."""
+    for note in getattr(result and result.error_in_exec, "__notes__", ()):
+        if note.startswith("Workbench: "):
+            print(note, file=sys.stderr)
 
 
 def _watch(shell: Any, cell: str, name: str, stop: bool) -> None:
@@ -55,7 +66,10 @@ def _watch(shell: Any, cell: str, name: str, stop: bool) -> None:
 
     # The first line stands for the magic's own, so that line numbers are the editor's.
     source = f"#\n{shell.transform_cell(cell)}"
-    file = shell.compile.cache(source, shell.execution_count - 1, f"%%watch\n{cell}")
+    # `execution_count` is this cell's number before IPython 9, and the next one's since.
+    number = len(shell.history_manager.input_hist_raw) - 1
+    file = shell.compile.cache(source, number, f"%%watch\n{cell}")
+    add_cell(file, number)
     tree, result = ast.parse(source, file), None
     is_shown = tree.body and isinstance(tree.body[-1], ast.Expr) and not cell.rstrip().endswith(";")
     last: Any = tree.body.pop() if is_shown else None

@@ -5,6 +5,8 @@ import re
 import sys
 from dataclasses import dataclass
 
+_magic_cells: dict[str, str] = {}  # their names, by file
+
 
 @dataclass(frozen=True)
 class Source:
@@ -23,8 +25,26 @@ class Source:
 
 
 def source_at(file: str, line: int) -> Source:
-    """To be called while the run is new, since the file may be edited later."""
+    """Quote `line` of `file`. Call it while the run is new, since the file may be edited later."""
     linecache.checkcache(file)
+    name = _magic_cells.get(file) or _cell_name(file) or file
+    return Source(name, line, linecache.getline(file, line).strip())
+
+
+def add_cell(file: str, number: int) -> None:
+    """Have `file`, which a cell magic compiled, named as the notebook's cell `number`."""
+    _magic_cells[file] = f"Cell In[{number}]"
+
+
+def _cell_name(file: str) -> str | None:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cell = shell and shell.compile.format_code_name(file)
-    return Source(" ".join(cell) if cell else file, line, linecache.getline(file, line).strip())
+    if not shell:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        return " ".join(shell.compile.format_code_name(file) or ())
+    # IPython 7, which Colab has, keeps no number with a cell's file. Its history has the text.
+    if file not in getattr(linecache, "_ipython_cache", ()):
+        return None
+    text = "".join(linecache.getlines(file)).strip()
+    cells = reversed(list(enumerate(shell.history_manager.input_hist_parsed)))
+    return next((f"Cell In[{number}]" for number, cell in cells if cell.strip() == text), None)

@@ -2,11 +2,10 @@
 
 import ast
 import linecache
-import os
-import sys
 from collections.abc import Iterable
 
 from workbench.backends.torch.exporting.results import Line, Read
+from workbench.record.sources import source_at
 
 _MOST_QUOTED = 4
 _REPORTERS = {"print", "warn", "warning", "warning_once", "info", "debug"}
@@ -14,19 +13,8 @@ _REPORTERS = {"print", "warn", "warning", "warning_once", "info", "debug"}
 
 def quotation(lines: Iterable[Line]) -> str:
     """Each on a line of its own, after a line break."""
-    rows = (
-        f"\n  {_place(line)}   {linecache.getline(line.file, line.number).strip()}".rstrip()
-        for line in list(dict.fromkeys(lines))[:_MOST_QUOTED]
-    )
-    return "".join(rows)
-
-
-def _place(line: Line) -> str:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    cell = shell and shell.compile.format_code_name(line.file)
-    if cell:
-        return f"{' '.join(cell)}, line {line.number}"
-    return f"{os.path.basename(line.file)}:{line.number}"
+    first = list(dict.fromkeys(lines))[:_MOST_QUOTED]
+    return "".join(f"\n  {source_at(line.file, line.number)}" for line in first)
 
 
 def may_change_result(read: Read) -> bool:
