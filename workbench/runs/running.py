@@ -10,6 +10,7 @@ from typing import Any
 from workbench.backends import registry
 from workbench.backends.backend import ModuleRequest
 from workbench.backends.recorder import Recorder
+from workbench.backends.torch.versions import check_version
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import quoted, suggestion
 from workbench.engine import dtypes
@@ -84,6 +85,7 @@ def run(
     settings = replace(settings, backend=backend, training=bool(training), backward=backward)
     patches = patching.patches_of(patch, settings)
     if is_module:
+        check_version()
         stops = _stops(until)
         settings = replace(
             settings,

@@ -10,10 +10,12 @@ from workbench.backends.collector import Outcome
 from workbench.backends.program import LOADING, PRINTING, Program, ScriptRequest, without_bfloat16
 from workbench.backends.script_backend import ScriptBackend
 from workbench.backends.torch import passes, replay
+from workbench.backends.torch.versions import check_version
 from workbench.codegen import for_torch
 from workbench.codegen.torch_module import Module
 from workbench.engine.dtypes import BFLOAT16
 from workbench.graph.structure import unique
+from workbench.record import events
 from workbench.record.records import Record
 from workbench.record.spec import FrozenModule, FrozenNetwork, RunSpec, Settings
 from workbench.record.tape import Tape
@@ -80,6 +82,12 @@ class TorchBackend(ScriptBackend):
             return super().run(request)
         run = passes.of_tape if isinstance(model, Tape) else passes.of_module
         return run(request, attempt, self.title)
+
+    def attempt(self, program: Program, request: RunRequest, records: bool) -> Outcome:
+        outcome = super().attempt(program, request, records)
+        if (accepted := outcome.last(events.Accepted)) and "torch" in accepted.versions:
+            check_version(accepted.versions["torch"], request.spec.settings.python)
+        return outcome
 
     def reproduction(self, spec: RunSpec) -> Program:
         if isinstance(spec.model, Tape):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Self
 
+from workbench.backends.torch.versions import check_version
 from workbench.base.errors import Stopped, WorkbenchError
 from workbench.base.wording import counted
 from workbench.diagnose import Finding
@@ -34,6 +35,7 @@ def watch(*, stop: bool = True, show: bool = True) -> "Watch":
 def require_torch() -> None:
     if not importlib.util.find_spec("torch"):
         raise WorkbenchError("Watching needs PyTorch. Install it with pip install torch.")
+    check_version()
 
 
 def follow(watch: "Watch", listener: Callable[[int], None]) -> None:

@@ -15,6 +15,7 @@ import onnx
 from workbench.backends.sending import pickled_model
 from workbench.backends.torch.backend import BACKEND
 from workbench.backends.torch.exporting.results import Export, Exporter, unpacked
+from workbench.backends.torch.versions import check_version
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import listed, quoted
 from workbench.formats.files import warn_of_missing_operators
@@ -58,6 +59,7 @@ def from_torch(module: Any, example: Any, *, timeout: float | None = None) -> Ne
     subject = type(module).__name__
     if not is_module(module):
         raise WorkbenchError(f"from_torch needs a torch.nn.Module, not a {subject}.")
+    check_version()
     remedy = "Remove that, or export it with torch.onnx.export and open the file with wb.load."
     payload = pickled_model(module, (module, example), Settings(), remedy)
     timeout = checked_timeout(timeout)
