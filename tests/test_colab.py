@@ -1,16 +1,22 @@
 """Workbench installs beside the versions that Colab pins, and works in a kernel made of them."""
 
 import importlib.metadata
+import json
 import os
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from playwright.sync_api import expect
 
 from tests.support import environments
+from tests.support.bench import Bench
+from tests.support.lab import running
 from tests.support.processes import Kernel
+from tests.support.systems import IS_WINE
 
 # From the list that Google publishes in googlecolab/backend-info.
 KERNEL = {
@@ -73,12 +79,17 @@ def test_installing_replaces_none_of_colabs_packages():
 
 
 @pytest.fixture(scope="module")
-def kernel(request, tmp_path_factory):
+def variables(request, tmp_path_factory):
+    """Return the environment variables that give a kernel Colab's versions."""
     pins = (f"{name}=={version}" for name, version in KERNEL.items())
-    site = environments.folder_with(request.config, "colab", *pins)
-    folder, path = tmp_path_factory.mktemp("colab"), [site, Path(__file__).parents[1]]
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, path)), "IPYTHONDIR": str(folder)}
-    kernel = Kernel(folder, env=os.environ | variables)
+    path = environments.folder_with(request.config, "colab", *pins), Path(__file__).parents[1]
+    settings = str(tmp_path_factory.mktemp("ipython"))
+    return {"PYTHONPATH": os.pathsep.join(map(str, path)), "IPYTHONDIR": settings}
+
+
+@pytest.fixture(scope="module")
+def kernel(variables, tmp_path_factory):
+    kernel = Kernel(tmp_path_factory.mktemp("colab"), env=os.environ | variables)
     assert kernel.run(SET_UP).split()[-3:] == ["7.34.0", "7.7.1", "5.9.5"]
     yield kernel
     kernel.close()
@@ -118,6 +129,11 @@ def test_an_isolated_cell_displays_and_then_crashes_alone(kernel):
     assert kernel.run("print(len(x))") == "3\n"
 
 
+def test_a_modules_widget_needs_no_package_that_colab_lacks(kernel):
+    shown = kernel.run("print(list(wb.Workbench(model, x)._repr_mimebundle_()[0]))")
+    assert "application/vnd.jupyter.widget-view+json" in shown
+
+
 def test_an_exports_refusal_names_the_cell(kernel):
     number = int(kernel.run("print(len(In))"))
     shown = kernel.run(
@@ -127,14 +143,30 @@ def test_an_exports_refusal_names_the_cell(kernel):
     assert f"Cell In[{number}], line 3   return x * int" in shown
 
 
-def test_the_widget_is_displayed_and_answers_its_page(kernel):
-    cell = """
-bench, answers = wb.Workbench(model, x), []
-bench.send = lambda answer, buffers=None: answers.append(answer)
-display(bench)
-bench._handle_custom_msg({"id": 1, "command": "stop", "arguments": {}}, [])
-print(sorted(bench._repr_mimebundle_()[0]), answers, "sqrt" in str(bench.get_state()))
-"""
-    shown = kernel.run(cell)
-    assert "application/vnd.jupyter.widget-view+json" in shown, shown
-    assert ("'id': 1" in shown, "error" in shown, shown.split()[-1]) == (True, False, "True")
+@pytest.fixture
+def old_lab(request, variables, tmp_path, monkeypatch):
+    """Start a JupyterLab whose kernel is Colab's, and whose pages speak ipywidgets 7."""
+    if IS_WINE:
+        pytest.skip("no browser runs under Wine")
+    pins = f"anywidget=={KERNEL['anywidget']}", "jupyterlab_widgets==1.1.11"
+    pages = environments.folder_with(request.config, "colab-pages", *pins) / "share" / "jupyter"
+    command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": command, "env": variables, "display_name": "Colab", "language": "python"}
+    (home := tmp_path / "kernels" / "python3").mkdir(parents=True)
+    (home / "kernel.json").write_text(json.dumps(spec))
+    monkeypatch.setenv("JUPYTER_PATH", f"{tmp_path}{os.pathsep}{pages}")
+    with running(tmp_path) as lab:
+        yield lab
+
+
+def test_the_widget_is_worked_in_a_browser(old_lab):
+    net = 'wb.Sequential(wb.Input("x", (2, 4)), wb.nn.Dense(3, name="a"), wb.nn.ReLU(name="b"))'
+    imports = "import ipywidgets, workbench as wb"
+    bench = Bench(old_lab.notebook(imports, f"wb.Workbench({net})"))
+    bench.run("2 layers")
+    bench.select("a")
+    bench.tab("Values")
+    cells = bench.root.locator(".wb-grid canvas")
+    cells.hover()  # whose values come as a binary buffer
+    expect(bench.root.locator(".wb-readout")).to_contain_text("[")
+    assert (old_lab.evaluate("ipywidgets.__version__"), old_lab.errors) == ("'7.7.1'", [])
