@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.support.notebook import run_cell
 from workbench import nn
 from workbench.runs.result import record_of
 
@@ -102,6 +103,29 @@ def test_an_edit_counts_once_it_is_reloaded_and_not_before(project, edit):
     assert assert_as_here(importlib.reload(mine).f).output.tolist() == [400, 800]
 
 
+def test_a_folder_whose_name_ends_in_packages_is_the_users_own(project):
+    os.mkdir("ml-packages")
+    os.chdir("ml-packages")
+    mine = project(mine="SCALE = 2\ndef f(x): return x * SCALE")
+    mine.SCALE = 7
+    assert assert_as_here(mine.f).output.tolist() == [7, 14]
+    run = wb.run(mine.f, torch.tensor(X))
+    assert (run.output.tolist(), run.source("mul").line) == ([7, 14], 2)
+
+
+def test_a_model_is_refused_if_the_worker_would_get_a_stale_object(project):
+    mine = project(
+        mine="""
+        import threading, types
+        STATE = types.SimpleNamespace(lock=threading.Lock(), scale=2)
+        def f(x): return x * STATE.scale"""
+    )
+    mine.STATE.scale = 7
+    with pytest.raises(wb.WorkbenchError, match=r'"mine\.STATE".*isolate=False'):
+        wb.run(mine.f, torch.tensor(X))
+    assert wb.run(mine.f, torch.tensor(X), isolate=False).output.tolist() == [7, 14]
+
+
 def test_an_edited_file_is_never_taken_for_the_source_of_the_old_function(project):
     mine = project(mine="def f(x): return x * 2")
     project(mine="def f(x): return x * 30", imports=False)
@@ -173,12 +197,17 @@ def test_a_warm_worker_imports_a_module_once(project, tmp_path):
     assert (tmp_path / "count").read_text() == "xx"  # here, and there
 
 
-def test_a_cache_that_stays_behind_is_named(project):
-    mine = project(
-        mine="import functools\n@functools.cache\ndef g(): return 2\nf = lambda x: x * g()"
-    )
-    mine.g()
-    assert '"g" has remembered results' in assert_as_here(mine.f).notes[0]
+@pytest.mark.parametrize("cache", ["cache", "lru_cache(8)", "lru_cache(8, typed=True)"])
+@pytest.mark.parametrize("home", ["a module", "a notebook"])
+def test_a_cache_brings_the_results_that_it_holds(project, cache, home):
+    source = f"""
+        import functools, random
+        @functools.{cache}
+        def draw(*args, **kwargs): return random.random() if args != (2,) else draw(1) + 1
+        def f(x): return x * draw() + draw(2) + draw("a", (1, 2)) + draw(1.5, b=2, c=None)"""
+    function = project(mine=source).f if home == "a module" else run_cell(source)["f"]
+    function(X)
+    assert assert_as_here(function).notes == []
 
 
 def test_a_closure_that_cannot_be_copied_is_refused():

@@ -42,7 +42,17 @@ def test_a_module_that_names_its_card_and_holds_a_sparse_tensor_runs_on_the_cpu(
 
     model, x = module(forward, fc=nn.Linear(3, 2)).to(CUDA), torch.randn(4, 3)
     model.device, model.links = torch.device(CUDA), torch.eye(4, device=CUDA).to_sparse()
-    np.testing.assert_allclose(wb.run(model, x).output, model(x).numpy(force=True), atol=1e-3)
+    output = wb.run(model, x, device="cpu").output
+    np.testing.assert_allclose(output, model(x).numpy(force=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+def test_a_module_runs_where_it_is_with_the_cards_own_random_numbers(isolate):
+    model = nn.Sequential(nn.Linear(3, 50), nn.Dropout()).to(CUDA)
+    run = wb.run(model, x := torch.randn(4, 3, device=CUDA), isolate=isolate)
+    assert run.device == GPU
+    np.testing.assert_array_equal(run.output, model(x).numpy(force=True))
+    assert "same device" in wb.run(model, x.cpu(), isolate=isolate).failure.message
 
 
 def test_patches_saliency_and_comparison_work_on_the_card():

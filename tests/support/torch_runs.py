@@ -27,9 +27,9 @@ def assert_gradients(run, model, loss):
 
 def assert_as_in_pytorch(model, x):
     """Its output, and the gradients of that output's sum. Gives the run."""
-    run = ran(model, x, backward=True, training=None)
+    run = ran(model, x, backward=True)
     assert not any("Layer by layer" in note for note in run.notes), run.notes
-    leaf = x.clone().requires_grad_()
+    leaf = x.detach().clone().requires_grad_()
     y = model(leaf.clone())
     np.testing.assert_allclose(run.output, y.detach().float(), 1e-5, 1e-6)
     assert_gradients(

@@ -31,14 +31,20 @@ class RunRequest:
 
 @dataclass(frozen=True)
 class ModuleRequest:
-    """A user's own module or function, with the arguments of `wb.run`."""
+    """A user's own module or function, with the arguments of `wb.run`.
+
+    A `device`, `training` or `seed` of None leaves that as it is in the caller's process.
+    """
 
     model: Any
     inputs: Any
     settings: Settings
     loss: Any = None
     target: Any = None
-    keeps_modes: bool = False  # each submodule's own, whatever the settings say
+    device: str | None = None
+    training: bool | None = None
+    seed: int | None = None
+    isolate: bool = True
 
 
 class Backend(ABC):
@@ -60,17 +66,16 @@ class Backend(ABC):
     def reproduction(self, spec: RunSpec) -> Program:
         """A script that makes the same run."""
 
-    def spec_of_module(self, request: ModuleRequest) -> RunSpec:
-        """A copy of the model and its data, so that the run never changes."""
+    def specs_of_module(self, request: ModuleRequest) -> Iterator[RunSpec]:
+        """Yield a spec for each way to read the arguments that are no tensors, likeliest first."""
         raise NotImplementedError
 
     def spec_of_score(self, spec: RunSpec, record: Record, output: str, place: int) -> RunSpec:
-        """A module's spec, with the value at that flat place of that output as its loss."""
-        raise NotImplementedError
+        """Return the `spec` of a module or a tape, with one value of `output` as its loss.
 
-    def second_tries(self, request: ModuleRequest, first: Record) -> Iterator[RunSpec]:
-        """Other ways of calling a module, where that may be why it failed. A note says how."""
-        return iter(())
+        `place` is that value's index when the output is flattened.
+        """
+        raise NotImplementedError
 
     def fetch(self, record: Record, key: Key | None) -> Mapping[Key, Any]:
         """One tensor that a worker still holds, or with None previews of them all."""

@@ -56,7 +56,7 @@ class Outcome:
 class Collector:
     def __init__(
         self,
-        child: Child,
+        child: Child | None,  # None: the events come from this process
         on_layer: Callable[[str], None] | None = None,
         on_event: Callable[[Event, Child], None] | None = None,
     ) -> None:
@@ -83,8 +83,9 @@ class Collector:
                 # A GPU reports its steps some way behind the one that it has started.
                 if outcome.step == step and not outcome.is_backward:
                     outcome.step = None
-                self._stderr_sizes[step] += self._child.stderr.total - self._stderr_size
-                self._stderr_size = self._child.stderr.total
+                if self._child:
+                    self._stderr_sizes[step] += self._child.stderr.total - self._stderr_size
+                    self._stderr_size = self._child.stderr.total
             case events.Declared() | events.Called() | events.Returned():
                 outcome.taped.append(event)
             case events.Patched(value, key):
@@ -94,7 +95,7 @@ class Collector:
             case events.Completed(was_stopped):
                 outcome.was_stopped = was_stopped
         outcome._last[type(event)] = event
-        if self._on_event:
+        if self._on_event and self._child:
             self._on_event(event, self._child)
         return isinstance(event, events.Ended)
 
@@ -123,9 +124,11 @@ class Collector:
     def outcome(self, ending: Ending | None) -> Outcome:
         """`ending` is what supervising the child gave."""
         outcome, child = self._outcome, self._child
+        outcome.ending = ending
+        if not child:
+            return outcome
         if ending is None:
             child.settle()
-        outcome.ending = ending
         outcome.stdout, outcome.stderr = child.stdout.take(), child.stderr.take()
         # Events and stderr come through different pipes, so a step may be charged with a little of
         # its neighbour's flood.

@@ -12,6 +12,7 @@ from workbench.process import pool
 from workbench.process.handle import Child
 from workbench.process.supervision import MEMORY_REMEDY, Ending, death, supervise
 from workbench.record import events
+from workbench.record.failure import Status
 from workbench.record.spec import Settings
 
 
@@ -66,15 +67,19 @@ def _announced_ending(outcome: Outcome, child: Child) -> Ending | None:
     if unavailable := outcome.last(events.Unavailable):
         return Ending("error", unavailable.reason)
     if raised := outcome.last(events.Raised):
-        status = "out_of_memory" if raised.is_out_of_memory else "error"
-        return Ending(status, _predicate(raised), raised.traceback)  # type: ignore[arg-type]
+        return ending_of(raised)
     ended = outcome.last(events.Ended)
     if outcome.last(events.Completed) or not ended:
         return None
     return death(ended.exit_code, child.stack.take(), outcome.stderr)
 
 
-def _predicate(raised: events.Raised) -> str:
+def ending_of(raised: events.Raised, is_in_worker: bool = True) -> Ending:
+    status: Status = "out_of_memory" if raised.is_out_of_memory else "error"
+    return Ending(status, _predicate(raised, is_in_worker), raised.traceback)
+
+
+def _predicate(raised: events.Raised, is_in_worker: bool) -> str:
     if raised.is_card_full:
         sizes = ""
         if raised.device_memory:
@@ -86,8 +91,8 @@ def _predicate(raised: events.Raised) -> str:
         )
     if raised.is_out_of_memory:
         reason = f": {raised.message.rstrip('.')}" if raised.message else ""
-        limit = f"A worker may use {byte_size(memory.worker_limit())}."
-        return f"ran out of memory{reason}. {limit} {MEMORY_REMEDY}"
+        limit = f"A worker may use {byte_size(memory.worker_limit())}. {MEMORY_REMEDY}"
+        return f"ran out of memory{reason}. {limit if is_in_worker else 'Use smaller sizes.'}"
     return f"failed. {raised.message}"
 
 

@@ -67,13 +67,12 @@ def titles() -> dict[str, str]:
     return found
 
 
-def for_modules(chosen: str) -> str:
-    """The backend for a user's own module: the chosen one, unless that is only the default."""
-    candidates = _built_in() if chosen == Settings.backend else [chosen]
-    for name in candidates:
+def for_modules(chosen: str | None) -> str:
+    """Return the backend for a user's own module: the `chosen` one, or the first that can."""
+    for name in _built_in() if chosen is None else [chosen]:
         if find(name).runs_modules:
             return name
     raise WorkbenchError(
-        f"{find(chosen).title} cannot run a torch.nn.Module. Leave backend= out, or make the "
+        f"{find(name).title} cannot run a torch.nn.Module. Leave backend= out, or make the "
         "module a Network with wb.from_torch."
     )

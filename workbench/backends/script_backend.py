@@ -286,7 +286,7 @@ def merged(
         steps.notes.append(f"Run whole, it finished. Layer by layer, it {steps.ending.predicate}")
     elif not whole.ending:
         for name, value in zip(outputs, whole.outputs.values(), strict=False):
-            _prefer(steps, ("value", name), value, is_exact)
+            prefer(steps, ("value", name), value, is_exact)
     return replace(steps, ending=whole.ending, stdout=whole.stdout, stderr=whole.stderr)
 
 
@@ -307,16 +307,17 @@ def _stop_at_symptom(outcome: Outcome, spec: RunSpec) -> bool:
     return False
 
 
-def _prefer(outcome: Outcome, key: Key, whole: HostArray, is_exact: bool) -> None:
+def prefer(outcome: Outcome, key: Key, whole: HostArray, is_exact: bool) -> None:
     """Recording must not hide a wrong result, so the whole run's output stands if it differs."""
     if (held := outcome.tensors.get(key)) is None:
         return
     recorded = as_tensor(held)
     if np.array_equal(whole, recorded):
         return
-    if is_plain := _differ(whole, recorded):
+    if is_plain := differ(whole, recorded):
         outcome.notes.append(
-            f'"{key[1]}" differs between the whole run, shown here, and the run layer by layer.'
+            f'{"The gradient of " if key[0] == "gradient" else ""}"{key[1]}" differs between the '
+            "whole run, shown here, and the run layer by layer."
         )
     if is_plain or is_exact:
         before = outcome.summaries[key]
@@ -325,9 +326,12 @@ def _prefer(outcome: Outcome, key: Key, whole: HostArray, is_exact: bool) -> Non
 
 
 @np.errstate(all="ignore")
-def _differ(a: HostArray, b: HostArray) -> bool:
+def differ(a: HostArray, b: HostArray) -> bool:
+    """Say whether `a` and `b` differ by far more than rounding."""
+    if np.array_equal(a, b):
+        return False
     if a.dtype.hasobject or b.dtype.hasobject:
-        return not np.array_equal(a, b)
+        return True
     a, b = (x if dtypes.is_native(x.dtype) else x.astype(np.float32) for x in (a, b))
     slack = _PLAINLY_DIFFERENT * np.abs(b[np.isfinite(b)].astype(np.float64)).max(initial=0)
     return a.shape != b.shape or not np.allclose(a, b, 0, slack, equal_nan=True)

@@ -8,6 +8,7 @@ kernel has not reloaded is not seen, and `config.SCALE = 7` is.
 
 import dis
 import functools
+import gc
 import io
 import marshal
 import operator
@@ -28,6 +29,7 @@ _STABLE_MARSHAL = 2  # the bytes of later versions depend on reference counts
 _IMPORTS = (dis.opmap["IMPORT_NAME"], dis.opmap["IMPORT_FROM"])
 _CACHED = type(functools.cache(abs))
 _METHODS = (FunctionType, staticmethod, classmethod, property, functools.cached_property, _CACHED)
+_LOCKS_AND_FILES = ("_thread", "threading", "_io")  # for which a new one does as well
 # Code that uses one of these may read a variable without naming it.
 _READS_ANY_GLOBAL = {"globals", "eval", "exec"}
 _READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", *_READS_ANY_GLOBAL}
@@ -41,6 +43,7 @@ class Pickled:
     has_code: bool  # which only this version of Python can load, and only with cloudpickle
     copies_modules: bool  # of the user's
     notes: tuple[str, ...] = ()  # where the child may not compute what the kernel would
+    stale: tuple[str, ...] = ()  # what the code uses, and the child gets only as an import makes it
 
 
 def pickled(thing: Any, obstacle: str | None = None, reducer: Reducer | None = None) -> Pickled:
@@ -50,6 +53,7 @@ def pickled(thing: Any, obstacle: str | None = None, reducer: Reducer | None = N
         pickler.reducer = reducer
         pickler.dump(thing)
 
+    is_forced = bool(obstacle)
     if not obstacle:
         try:
             return with_modules_copied(dump)
@@ -60,7 +64,8 @@ def pickled(thing: Any, obstacle: str | None = None, reducer: Reducer | None = N
         f"The worker imported {quoted(sorted(pickler.modules))} afresh, and saw no changes made "
         f"in this process, because {obstacle}."
     )
-    return replace(pickler.result(), notes=(note,) if pickler.modules else ())
+    stale = () if is_forced else tuple(sorted(pickler.modules))
+    return replace(pickler.result(), notes=(note,) if pickler.modules else (), stale=stale)
 
 
 def with_modules_copied(dump: Callable[["Pickler"], None], names: Iterable[str] = ()) -> Pickled:
@@ -115,12 +120,24 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(thing, _STABLE_MARSHAL),)
         if place := place_of_sentinel(thing):
             return getattr, place  # it is compared by identity
+        if any(thing is function for function in user_modules.CHILD_FUNCTIONS):
+            return self._dynamic_function_reduce(thing)  # the child may lack this package
         if home := _users_module_of(thing):
             self.modules.add(home.__name__)
+        elif isinstance(thing, _CACHED) and not _is_a_librarys(thing.__wrapped__):
+            return self._cache_recipe(thing)
+        elif isinstance(thing, FunctionType) and _stands_in_a_library(thing):
+            return self._function_recipe(thing)
         recipe = super().reducer_override(thing)
         if isinstance(thing, FunctionType) and recipe is not NotImplemented:
             return self._function_recipe(thing)
         return recipe
+
+    def _cache_recipe(self, cached: Any) -> Any:
+        """Send its results along, since computing them again need not give the same."""
+        made = user_modules.cached, (cached.__wrapped__, cached.cache_parameters())
+        entries = _entries_of(cached)
+        return (*made, entries, None, None, user_modules.remember) if entries else made
 
     def _function_recipe(self, function: FunctionType) -> Any:
         home = _module_with(function.__globals__)
@@ -145,7 +162,7 @@ class _CopyingPickler(Pickler):
         self.names, self.modules, self.is_careful = names, modules, is_careful
         self._has_chosen_variables = self._has_kept_globals_apart = False
         self._left_out: set[str] = set()
-        self._emptied: set[str] = set()
+        self._stale: set[str] = set()
 
     def has_missed_any(self, names: set[str], modules: set[str]) -> bool:
         """`names` and `modules` are those that it knew of when it began."""
@@ -154,17 +171,18 @@ class _CopyingPickler(Pickler):
         )
 
     def result(self) -> Pickled:
-        notes = {
-            "cannot be copied to another process, so the worker made its own by importing the "
-            "module.": self._left_out,
-            "has remembered results here, which the worker computes again.": self._emptied,
-        }
-        said = tuple(f"{quoted(sorted(names))} {note}" for note, names in notes.items() if names)
-        return replace(super().result(), copies_modules=bool(self.modules), notes=said)
+        note = (
+            f"{quoted(sorted(self._left_out))} cannot be copied to another process, so the worker "
+            "made its own by importing the module."
+        )
+        return replace(
+            super().result(),
+            copies_modules=bool(self.modules),
+            notes=(note,) if self._left_out else (),
+            stale=tuple(sorted(self._stale)),
+        )
 
     def _recipe(self, thing: Any) -> Any:
-        if any(thing is function for function in user_modules.CHILD_FUNCTIONS):
-            return self._dynamic_function_reduce(thing)  # the child may lack this package
         if not (home := _users_module_of(thing)):
             return super()._recipe(thing)
         self.modules.add(home.__name__)
@@ -178,8 +196,11 @@ class _CopyingPickler(Pickler):
             copied = list(vars(thing)), self._copyable(thing.__qualname__, members), thing.__bases__
             return *by_name, copied, None, None, user_modules.update
         if isinstance(thing, _CACHED):
-            self._emptied.update([thing.__qualname__] if thing.cache_info().currsize else [])
-            return user_modules.cached, (thing.__wrapped__, thing.cache_parameters())
+            if self.is_careful and not can_be_pickled(_entries_of(thing), self.reducer):
+                self._left_out.add(name := f"{home.__name__}.{thing.__qualname__}")
+                self._stale.add(name)
+                return by_name
+            return self._cache_recipe(thing)
         if self.is_careful and not can_be_pickled(
             thing.__closure__, self.reducer
         ):  # a decorator's state
@@ -225,6 +246,8 @@ class _CopyingPickler(Pickler):
             if self.is_careful and not can_be_pickled(x, self.reducer)
         }
         self._left_out.update(f"{owner}.{name}" for name in failing)
+        stateful = (x for x in failing if type(variables[x]).__module__ not in _LOCKS_AND_FILES)
+        self._stale.update(f"{owner}.{name}" for name in stateful if name in self.names)
         return {name: value for name, value in variables.items() if name not in failing}
 
 
@@ -236,6 +259,36 @@ def can_be_pickled(thing: Any, reducer: Reducer | None = None) -> bool:
     except Exception:  # an object may raise anything when it is pickled
         return False
     return True
+
+
+def _entries_of(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """Return the arguments, the keywords and the result of each call that an `lru_cache` holds.
+
+    Only the garbage collector is shown its keys. A key is a lone argument, or else the arguments,
+    a mark and the keywords if there are any, and the types of them all if the cache is typed.
+    """
+    parts, size = gc.get_referents(cached), cached.cache_info().currsize
+    tables = [x for x in parts if type(x) is dict and len(x) == size and x is not vars(cached)]
+    mark = next(x for x in reversed(parts) if type(x) is object)
+    is_typed, entries = cached.cache_parameters()["typed"], []
+    for key in list(tables[-1]) if size else ():
+        key = key if isinstance(key, tuple) else (key,)
+        count = next((at for at, x in enumerate(key) if x is mark), len(key) // (1 + is_typed))
+        pairs = (len(key) - count * (1 + is_typed)) // (2 + is_typed)
+        flat = key[count + 1 :][: 2 * pairs]
+        args, kwargs = key[:count], dict(zip(flat[::2], flat[1::2], strict=True))
+        entries.append((args, kwargs, cached(*args, **kwargs)))
+    return entries
+
+
+def _is_a_librarys(function: Any) -> bool:
+    return not isinstance(function, FunctionType) or not user_modules.is_users_function(function)
+
+
+def _stands_in_a_library(function: FunctionType) -> bool:
+    """Say whether it is the user's, under the name of a library's function that it wraps."""
+    is_named_so = user_modules.is_installed(sys.modules.get(function.__module__))
+    return is_named_so and user_modules.is_users_function(function)
 
 
 def _holds_nothing(thing: Any) -> bool:

@@ -8,13 +8,15 @@ import importlib
 import importlib.util
 import operator
 import os
+import re
 import sys
 import traceback
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages([/\\]|$)")
 SERIAL = "__workbench_serial__"  # in a child's module that the kernel keeps up to date
 
 _specs: dict[int, object] = {}
@@ -29,16 +31,40 @@ def _file_of(module: object) -> str | None:
     return file if isinstance(file, str) and os.path.isabs(file) else None
 
 
+def is_installed_file(file: str) -> bool:
+    """Say whether `file`, or a folder, lies where pip puts packages or in the standard library."""
+    return file.startswith(_STANDARD_LIBRARY) or bool(_INSTALLED.search(file))
+
+
 def is_installed(module: object) -> bool:
     file = _file_of(module) or ""
     is_main = getattr(module, "__name__", "") == "__main__"
-    return not is_main and (file.startswith(_STANDARD_LIBRARY) or "-packages" in file)
+    return not is_main and is_installed_file(file)
 
 
 def is_users_file(file: str) -> bool:
     """A notebook's cell is one too."""
-    is_ours = file.startswith((PACKAGE, _STANDARD_LIBRARY, "<frozen")) or file == "repro.py"
-    return not is_ours and "-packages" not in file
+    is_ours = file.startswith((PACKAGE, "<frozen")) or file == "repro.py"
+    return not is_ours and not is_installed_file(file)
+
+
+def is_users_function(function: FunctionType) -> bool:
+    """Judge by its code and its globals, since `functools.wraps` gives it another's name.
+
+    A library that generates code, as `dataclasses` does, lends that code its own globals.
+    """
+    home = function.__globals__.get("__name__")
+    is_generated = function.__code__.co_filename.startswith("<") and home != "__main__"
+    module = sys.modules.get(home) if isinstance(home, str) else None
+    if (is_generated and not is_users(module)) or is_installed(module):
+        return False
+    return is_users_file(function.__code__.co_filename)
+
+
+def is_from_a_library(kind: type) -> bool:
+    """Say whether a class is not the user's own. One of a compiled extension names no file."""
+    name = getattr(kind, "__module__", None)
+    return name != "__main__" and not (isinstance(name, str) and is_users(sys.modules.get(name)))
 
 
 def is_users(module: object) -> bool:
@@ -100,7 +126,22 @@ def update(owner: Any, state: tuple[Any, ...]) -> None:
 
 
 def cached(function: Any, options: dict[str, Any]) -> Any:
-    return functools.lru_cache(**options)(function)
+    """Return `function` under an `lru_cache` with these `options`, which `remember` can fill."""
+    results: list[Any] = []
+
+    def compute(*args: Any, **kwargs: Any) -> Any:
+        return results.pop() if results else function(*args, **kwargs)
+
+    wrapper: Any = functools.update_wrapper(functools.lru_cache(**options)(compute), function)
+    wrapper._next_results = results
+    return wrapper
 
 
-CHILD_FUNCTIONS = (import_files, find, update, cached)  # which are sent along
+def remember(wrapper: Any, entries: list[tuple[Any, Any, Any]]) -> None:
+    for args, kwargs, result in entries:
+        wrapper._next_results[:] = [result]
+        wrapper(*args, **kwargs)
+    wrapper._next_results.clear()
+
+
+CHILD_FUNCTIONS = (import_files, find, update, cached, remember)  # which are sent along

@@ -14,6 +14,7 @@ from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.graph.specs import SMALL
 from workbench.record.records import Record, Rerun
+from workbench.record.statistics import is_hugely_expanded
 from workbench.record.steps import Step, unit_axes
 from workbench.record.store import TensorKind
 from workbench.record.summary import Summary
@@ -89,7 +90,7 @@ class Trace:
         ):
             array = self.rerun.restore(self.record, key).get(key)
         is_real = isinstance(array, np.ndarray) and array.dtype.kind not in "Oc" and array.size
-        return array if is_real else None
+        return array if is_real and not is_hugely_expanded(array) else None
 
     @cached_property
     def batch_size(self) -> int:

@@ -1,5 +1,6 @@
 """Matches the data that a user gives to a network's inputs."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,9 +43,36 @@ def by_name(inputs: Sequence[Spec], data: Any) -> dict[str, Any]:
     return {name: given[name] for name in names}
 
 
+def values_of(subject: str, data: Any) -> HostArray:
+    """Return the values of an array, of any of PyTorch's tensors, or of nested lists.
+
+    `subject` starts the message that refuses a masked array, whose hidden values are no data.
+    """
+    if hidden := _masked_count(data):
+        raise WorkbenchError(
+            f"{subject} is a masked array, with {counted(hidden, 'hidden value')}. Say what takes "
+            "their place, as in data.filled(0)."
+        )
+    if hasattr(data, "detach") and hasattr(data, "to_dense"):
+        tensor = data.detach().cpu().to_dense()
+        dtype = dtypes.lookup(str(tensor.dtype).removeprefix("torch."))
+        if dtype is not None and not dtypes.is_native(dtype):  # float32 holds such floats exactly
+            return tensor.float().numpy().astype(dtype)
+        return tensor.numpy(force=True)
+    return to_host(data)
+
+
+def _masked_count(data: Any) -> int:
+    if isinstance(data, list | tuple):
+        has_arrays = not {int, float, bool}.issuperset(map(type, data))
+        return sum(map(_masked_count, data)) if has_arrays else 0
+    masked = sys.modules.get("numpy.ma")  # which is slow to import
+    return int(masked.count_masked(data)) if masked and masked.isMaskedArray(data) else 0
+
+
 def as_array(name: str, data: Any) -> HostArray:
     try:
-        array = to_host(data)
+        array = values_of(f'The data for input "{name}"', data)
     except (TypeError, ValueError, RuntimeError) as error:
         raise WorkbenchError(f'The data for input "{name}" is not an array: {error}') from None
     is_text = array.dtype.kind != "O" or all(isinstance(item, str) for item in array.flat)

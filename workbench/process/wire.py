@@ -12,6 +12,7 @@ import numpy as np
 from workbench.engine import dtypes
 from workbench.process.child import transit
 from workbench.record.events import Event
+from workbench.record.statistics import frozen_copy
 from workbench.record.summary import Summary
 
 END_OF_OUTPUT = b"\0\1end of run\1\0"  # follows a run's last byte on stdout and on stderr
@@ -26,6 +27,13 @@ def pickled(request: object) -> list[Any]:
     return [part.raw() if isinstance(part, pickle.PickleBuffer) else part for part in buffers]
 
 
+def event_of(name: str, fields: dict[str, Any]) -> Event:
+    """Return the event that a child has sent as its class's `name` and its `fields`."""
+    if fields.get("summary"):
+        fields["summary"] = Summary.from_json(fields["summary"])
+    return _EVENTS[name](**fields)
+
+
 class Decoder(json.JSONDecoder):
     """Reads what `child/encoder.py` writes."""
 
@@ -35,15 +43,14 @@ class Decoder(json.JSONDecoder):
 
     def read(self) -> Event:
         """Raises ValueError, or some other error, at the pipe's end or on anything malformed."""
-        name, fields = self.decode(self._pipe.readline().decode())
-        if fields.get("summary"):
-            fields["summary"] = Summary.from_json(fields["summary"])
-        return _EVENTS[name](**fields)
+        return event_of(*self.decode(self._pipe.readline().decode()))
 
     def _with_array_read(self, entry: dict[str, Any]) -> Any:
         match entry:
             case {"$shape": list(shape), "$strings": list(strings)}:
                 array = np.array(strings, object).reshape(shape)
+            case {"$shape": list(shape), "$expanded": np.ndarray() as stored}:
+                array = frozen_copy(np.broadcast_to(stored, shape))
             case {"$shape": list(shape), "$dtype": str(dtype)}:
                 array = np.empty(shape, dtypes.lookup(dtype) or dtype)
                 raw: Any = array.reshape(-1).view(np.uint8)

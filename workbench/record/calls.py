@@ -2,8 +2,9 @@
 
 An argument is None, a bool, a number, a string, a list of arguments, or one of these:
 
-    {"tensor": name}        with "requires_grad", "device" and "order" (of its axes in memory)
-                            where they are not the usual, and "is_copied" if the call gets a copy
+    {"tensor": name}        with "requires_grad" and "device" where they are not the usual, and
+                            "is_copied" if the call gets a copy. One that is not contiguous has the
+                            "order" of its axes in memory, and those that are "expanded" or "spaced"
     {"tuple": arguments}
     {"slice": arguments}    its start, stop and step
     {"code": source}        a constant of the framework, such as a dtype

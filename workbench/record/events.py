@@ -31,8 +31,7 @@ class Loaded:
     weights: Mapping[str, int] = field(default_factory=dict)  # the index of each in its snapshot
     named: Sequence[str] = ()  # all its weights, with those that the worker has made or cast
     aliases: Mapping[str, str] = field(default_factory=dict)
-    overridden: Sequence[str] = ()  # the modules whose mode was changed
-    needs_untaped_pass: bool = False  # since taping may change its results
+    added_gradients: Sequence[str] = ()  # the inputs that need a gradient only for our sake
 
 
 @dataclass(frozen=True)
@@ -61,6 +60,7 @@ class Returned:
 class DeclaredOutputs:
     outputs: Sequence[Sequence[str]]  # for each, its place in the model's result and its value
     read_by_python: Sequence[str]
+    has_asked_about_gradients: bool = False  # so it may act on which tensors need one
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class DeclaredLoss:
     name: str
     output: str | None  # its place in the model's result, if it is the model's own
     ending: str  # the call that made the prediction, for a loss that was given by name
+    note: str = ""  # on how such a loss has read the prediction
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`Patch`: what takes the place of one value in a run, and the patches that silence heads."""
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,17 @@ from workbench.base import pickling
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import counted, suggestion
 from workbench.engine import dtypes
-from workbench.engine.devices import HostArray, to_host
+from workbench.engine.devices import HostArray
+from workbench.graph import feeding
 from workbench.graph.parameters import freeze
 from workbench.record.steps import Step
 
 if TYPE_CHECKING:
     from workbench.record.records import Record
+
+
+class LocalFunction(functools.partial[Any]):
+    """A patch's function that is called in this process, and so need not be pickled."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +33,9 @@ class Patch:
     is_for_every_call: bool = False  # of a module that is called again, as a forward hook is
 
     @property
-    def function(self) -> pickling.Pickled | None:
-        return self.value if isinstance(self.value, pickling.Pickled) else None
+    def function(self) -> Any:
+        """Its Pickled function, or the function itself in a run in this process, or None."""
+        return self.value if isinstance(self.value, pickling.Pickled | LocalFunction) else None
 
     def check(self, name: str, shape: Sequence[Any] | None, dtype: dtypes.DType | None) -> None:
         """Raises unless it fits such a value. Whatever is not known yet is taken to fit."""
@@ -82,10 +89,7 @@ def frozen(name: str, given: Any, obstacle: str | None = None) -> Patch:
 
 def _array(name: str, given: Any, dtype: Any = None) -> HostArray:
     try:
-        if hasattr(given, "detach"):  # PyTorch's, which a hook may have taken from a GPU
-            given = given.detach().cpu()
-            given = given.float() if given.is_floating_point() and given.itemsize < 4 else given
-        array = to_host(given)
+        array = feeding.values_of(f'The patch for "{name}"', given)
     except (TypeError, ValueError, RuntimeError):
         array = np.array(None)
     if array.dtype.kind not in "biuc" and not dtypes.is_float(array.dtype):

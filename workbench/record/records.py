@@ -11,6 +11,7 @@ from workbench.record.failure import Failure, Status
 from workbench.record.patches import Patch
 from workbench.record.sources import Source
 from workbench.record.spec import FrozenNetwork, RunSpec, Settings
+from workbench.record.statistics import collapsed, is_hugely_expanded
 from workbench.record.steps import Step
 from workbench.record.store import Key, TensorStore
 from workbench.record.summary import Summary, summarize
@@ -112,6 +113,8 @@ class Record:
         """What to draw a value's thumbnail and its histogram from, if anything was kept."""
         kept = self.tensors.kept
         value = self.inputs.get(name, kept.get(("value", name)))
+        if is_hugely_expanded(value):
+            value = collapsed(value)
         return kept.get(("preview", name), (None, None)) if value is None else (value, value)
 
     def summary(self, name: str) -> Summary:

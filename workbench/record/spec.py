@@ -104,11 +104,12 @@ class FrozenModule:
     """A user's own module or function, as it was when the run began. Its steps are known only once
     it has run. Its backend makes it, and alone reads it."""
 
-    pickled: Pickled  # with its arguments and its loss, but none of their tensors' values
-    blocks: Sequence[HostArray]  # the memory of its weights, which later runs share
+    # With its arguments and its loss. It is a Pickled that holds none of their tensors' values, or
+    # the objects themselves for a run in this process.
+    job: Any
+    blocks: Sequence[HostArray]  # the memory of its weights and inputs, which later runs share
     options: Mapping[str, Any]
     libraries: Sequence[str]  # the installed modules that it needs
-    numbers: Mapping[str, Any]  # the inputs that it gets as Python's numbers
     aliases: Mapping[str, str]
 
 
@@ -121,6 +122,7 @@ class RunSpec:
     settings: Settings
     notes: Sequence[str] = ()  # what was done to make it, such as casting an input
     patches: Mapping[str, Patch] = field(default_factory=dict)  # by the names that the user gave
+    numbers: Mapping[str, Any] = field(default_factory=dict)  # a module's inputs that are Python's
 
     @property
     def network(self) -> FrozenNetwork:

@@ -14,7 +14,29 @@ import numpy as np
 _HOST_BLOCK = 1 << 16  # values at a time: their float64 copy stays in the processor's cache
 _DEVICE_BLOCK = 1 << 24
 _FEW = 32  # values, such as a shape's, for which plain Python is quicker than NumPy
+_LARGEST_FILLED = 1 << 28  # bytes, of an expanded array that is copied out in full
 _LONG, _ONES = 1 << 13, np.ones(_HOST_BLOCK, np.float32)
+
+
+def collapsed(array: Any) -> Any:
+    """Return `array` with size 1 on each axis that is only expanded, and so takes no memory."""
+    if 0 not in array.strides:
+        return array
+    return array[tuple(slice(None if step else 1) for step in array.strides)]
+
+
+def is_hugely_expanded(array: Any) -> bool:
+    """Say whether `array` takes little memory now, and too much to fill or to compute on."""
+    return getattr(array, "nbytes", 0) > _LARGEST_FILLED and 0 in array.strides
+
+
+def frozen_copy(array: Any) -> Any:
+    """Return a read-only copy of `array`. One that is expanded to a huge size stays expanded."""
+    if is_hugely_expanded(array):
+        return np.broadcast_to(collapsed(array).copy(), array.shape)
+    copy = array.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def checksum_of(value: Any) -> int:
@@ -24,6 +46,7 @@ def checksum_of(value: Any) -> int:
     if value.dtype.hasobject:
         return zlib.crc32(ascii(value.tolist()).encode())
     layout = zlib.crc32(ascii((value.shape, value.dtype.name)).encode())
+    value = collapsed(value) if is_hugely_expanded(value) else value
     return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, layout)
 
 
@@ -31,6 +54,9 @@ def statistics_of(array: Any, xp: Any = np) -> dict[str, Any]:
     """The numeric fields of a Summary. `xp` is NumPy or CuPy."""
     if not array.size or array.dtype.hasobject:
         return {}
+    if (repeats := array.size // collapsed(array).size) > 1:
+        fields = statistics_of(collapsed(array), xp)
+        return {**fields, **{key: fields[key] * repeats for key in ("nan_count", "inf_count")}}
     if array.size <= _FEW and xp is np and array.dtype.isbuiltin == 1 and array.dtype.kind != "c":
         return _combined([_few(list(map(float, array.ravel().tolist())))], array.size)
     with np.errstate(all="ignore"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from workbench.engine.devices import HostArray
 from workbench.record.calls import IDENTITY, Argument, names_in
@@ -36,6 +36,7 @@ class Tape:
     read_by_python: Collection[str] = ()  # the values that it looked at, as an `if` does
     patched: Collection[str] = ()  # the values in whose making a patch has had a part
     sources: Mapping[tuple[str, int], Source] = field(default_factory=dict)
+    context: Mapping[str, Any] = field(default_factory=dict)  # its framework's state at the start
     assertion: Assertion | None = None  # with which its script ends
     shows_outputs: bool = True  # a script that fails never gets as far as that
 

@@ -6,10 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from workbench.base.user_modules import PACKAGE
+from workbench.base.user_modules import is_users_file
 from workbench.record.scripts import Script
-
-_NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, PACKAGE)
 
 
 def imports(source: str | bytes, package: Sequence[str] = ()) -> Iterator[str]:
@@ -48,6 +46,5 @@ def _file_of(stem: str, folders: Sequence[str]) -> tuple[str, Path | None]:
     for folder in folders:
         for name in f"{stem}/__init__.py", f"{stem}.py":
             if (file := Path(folder, name).absolute()).is_file():
-                is_users = "-packages" not in str(file) and not str(file).startswith(_NOT_THE_USERS)
-                return name, file if is_users else None
+                return name, file if is_users_file(str(file)) else None
     return "", None

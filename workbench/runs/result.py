@@ -22,7 +22,7 @@ from workbench.record.costs import costs_of
 from workbench.record.failure import Failure, Status
 from workbench.record.records import Record
 from workbench.record.sources import Source
-from workbench.record.spec import FrozenModule
+from workbench.record.statistics import frozen_copy
 from workbench.record.store import Key
 from workbench.record.summary import Summary
 from workbench.runs import reports, saliency
@@ -88,24 +88,15 @@ class Run:
 
     @property
     def inputs(self) -> dict[str, HostArray]:
-        model = self._record.spec.model
-        numbers = model.numbers if isinstance(model, FrozenModule) else {}
+        numbers = self._record.spec.numbers
         arrays = {name: self._value(name) for name in self._record.inputs}
         return arrays | {name: freeze(np.array(x)) for name, x in numbers.items()}
 
     @property
     def outputs(self) -> dict[str, HostArray]:
         """By name, those that were computed. A module's have the names that it gives them."""
-        names = {key: x for key, x in self._output_names.items() if self._has_value(x)}
-        arrays = {key: self._value(name) for key, name in names.items()}
-        by_step = {x: arrays[key] for key, name in names.items() for x in self._versions(name)}
-        return _Outputs(arrays, by_step)
-
-    def _versions(self, name: str) -> Iterator[str]:
-        """A value's name, and those that its tensor had before parts of it were assigned to."""
-        yield name
-        while (step := self._record.producers.get(name)) and step.operator == "Scatter":
-            yield (name := step.reads[0])
+        names = self._output_names
+        return {key: self._value(name) for key, name in names.items() if self._has_value(name)}
 
     @property
     def _output_names(self) -> Mapping[str, str]:
@@ -300,29 +291,7 @@ def _lent(value: Any) -> Any:
     """A copy, since later runs share the original, and PyTorch writes to read-only arrays."""
     if value is None or isinstance(value, list):
         return None if value is None else [_lent(item) for item in value]
-    return freeze(value.copy())
-
-
-class _Outputs(dict[str, HostArray]):
-    """Also answers to the name of the step that made an output."""
-
-    def __init__(self, arrays: Mapping[str, HostArray], by_step: Mapping[str, HostArray]) -> None:
-        super().__init__(arrays)
-        self._by_step = by_step
-
-    def __missing__(self, name: str) -> HostArray:
-        if name not in self._by_step:
-            raise UnknownName(f'There is no output "{name}". {suggestion(name, self)}')
-        return self._by_step[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._by_step
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+    return frozen_copy(value)
 
 
 class _NotComputed(RunFailed, UnknownName):

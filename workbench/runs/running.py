@@ -12,6 +12,7 @@ from workbench.backends.backend import ModuleRequest
 from workbench.backends.recorder import Recorder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import quoted, suggestion
+from workbench.diagnose import diagnose
 from workbench.engine import dtypes
 from workbench.engine.devices import gpu_index
 from workbench.formats.input_files import with_files_read
@@ -33,13 +34,14 @@ def run(
     net: Network | Layer | Any,
     inputs: Any = None,
     *,
-    device: str = "cpu",
-    backend: str = "engine",
+    device: str | None = None,
+    backend: str | None = None,
+    isolate: bool = True,
     python: str | os.PathLike[str] | None = None,
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
-    training: bool | None = False,
-    seed: int = 0,
+    training: bool | None = None,
+    seed: int | None = None,
     dtype: Any = None,
     autocast: Any = None,
     check: bool = True,
@@ -53,18 +55,23 @@ def run(
 ) -> Run:
     """Runs a model in a worker process, and records every step.
 
-    A mistake that can be seen beforehand raises WorkbenchError. Whatever happens in the worker
-    comes back as the Run's `status` and `failure`.
+    For a PyTorch model, the status, outputs, loss and gradients are those that `model(inputs)`
+    would give at this line. A mistake that can be seen beforehand raises WorkbenchError. Whatever
+    happens in the run comes back as the Run's `status` and `failure`.
 
     net: a Network, one layer, a torch.nn.Module, or any function of PyTorch's tensors.
     inputs: an array, a tensor or a file's path, a tuple of them, or a dict by name.
-    device: "cpu", "gpu" or "gpu:1".
+    device: "cpu", "gpu" or "gpu:1". By default a Network runs on the CPU, and a module where it is.
     backend: "engine", the real "torch", "onnxruntime" or "mxnet", or one that a package has added.
-        A module or a function runs in PyTorch.
+        By default a Network runs on the engine, and a module or a function in PyTorch.
+    isolate: with False, a module or a function is recorded in this process, and is left as it was.
+        That is quicker, and takes a model that cannot be copied, but a crash ends this process.
     python, env: the worker's interpreter, and extra environment variables.
     timeout: in seconds. `cancel` is an Event that another thread may set.
-    training: turns on Dropout and BatchNorm's batch statistics. `seed` fixes the random draws.
-        With None, each of a module's submodules keeps its own mode.
+    training: turns Dropout and BatchNorm's batch statistics on or off. By default they are off in a
+        Network, and each of a module's submodules keeps its own mode.
+    seed: fixes the random draws. By default it is 0 for a Network, and a module draws the numbers
+        that it would draw here.
     dtype: computes every float in this type: "float16", "bfloat16", "float32" or "float64".
     autocast: runs a module under torch.autocast, in "float16" or "bfloat16".
     check: with False, a network that has problems runs as far as it can.
@@ -78,22 +85,30 @@ def run(
     patch: other values for layers, inputs or parameters, by name. Each is a number, an array that
         broadcasts, a function of the activation, or another Run.
     """
-    registry.find(backend)
     is_module = is_torchs(net)
-    settings = settings_of(device, python, env, timeout, seed, dtype)
+    if is_module:
+        backend = registry.for_modules(backend)
+    registry.find(backend := Settings.backend if backend is None else backend)
+    place, first_seed = Settings.device if device is None else device, 0 if seed is None else seed
+    settings = settings_of(place, python, env, timeout, first_seed, dtype)
     settings = replace(settings, backend=backend, training=bool(training), backward=backward)
-    patches = patching.patches_of(patch, settings)
+    if not isolate:
+        _check_in_process(is_module, settings)
+    patches = patching.patches_of(patch, settings, isolate)
     if is_module:
         stops = _stops(until)
         settings = replace(
             settings,
-            backend=registry.for_modules(backend),
             autocast=_type_name("autocast", autocast, _HALVES),
             until=stops.difference(SYMPTOMS),
             until_symptoms=stops.intersection(SYMPTOMS),
         )
-        request = ModuleRequest(net, inputs, settings, _named(loss), target, training is None)
-        return Run(_record_of_module(request, patches, Recorder(cancel), on_layer))
+        mode = None if training is None else settings.training
+        seed = None if seed is None else settings.seed
+        request = ModuleRequest(
+            net, inputs, settings, _named(loss), target, device, mode, seed, isolate
+        )
+        return _run_of_module(request, patches, Recorder(cancel), on_layer)
     if autocast is not None:
         raise WorkbenchError('Only a PyTorch module takes autocast=. Use dtype="float16".')
     notes: list[str] = []
@@ -131,24 +146,40 @@ def _named(loss: Any) -> Any:
     )
 
 
-def _record_of_module(
+def _check_in_process(is_module: bool, settings: Settings) -> None:
+    if not is_module:
+        raise WorkbenchError(
+            "Only a PyTorch module or function takes isolate=False. A Network can always be copied "
+            "to a worker, so leave that out."
+        )
+    options = {"python": settings.python, "env": settings.env, "timeout": settings.timeout}
+    for name in (name for name, value in options.items() if value):
+        raise WorkbenchError(f"{name}= needs a worker. Leave it out, or leave isolate=False out.")
+
+
+def _run_of_module(
     request: ModuleRequest,
     patches: Mapping[str, Any],
     recorder: Recorder,
     on_layer: Callable[[str], None] | None,
-) -> Record:
-    backend = registry.find(request.settings.backend)
-    record = recorder.record(
-        backend.spec_of_module(request).with_patches(patches), on_layer=on_layer
-    )
-    for spec in backend.second_tries(request, record):
-        again = recorder.record(spec.with_patches(patches), on_layer=on_layer)
-        if again.status != "error":
-            record = again
+) -> Run:
+    """Run the model on each reading of its arguments, until one is taken without an error."""
+    records: list[Record] = []
+    for spec in registry.find(request.settings.backend).specs_of_module(request):
+        records.append(recorder.record(spec.with_patches(patches), on_layer=on_layer))
+        if records[-1].status != "error" or records[-1].failed_to_start:
             break
+    record = max(records, key=lambda x: (x.status != "error", len(x.finished), len(x.inputs)))
     if record.status == "ok":  # only now are its steps known
         _check_stops(request.settings.until, record.steps)
-    return record
+    if request.isolate:
+        return Run(record)
+    # The model will change, so whatever has to run again later runs from the tape.
+    detached = replace(record, spec=record.replayable)
+    if not patches:
+        return Run(detached)
+    found = diagnose(record, recorder)  # which may need the model, to run it without its patches
+    return Run(detached, findings=[replace(x, record=detached) for x in found])
 
 
 def _stops(until: str | Collection[str] | None) -> frozenset[str]:

@@ -19,7 +19,7 @@ from workbench.graph.specs import Spec
 from workbench.graph.structure import LayerNode, unique
 from workbench.nn import Op
 from workbench.record.records import Record
-from workbench.record.spec import FrozenModule, FrozenNetwork, RunSpec
+from workbench.record.spec import FrozenNetwork, RunSpec
 
 
 class Saliency(np.ndarray[Any, Any]):
@@ -79,10 +79,8 @@ def _scoring(record: Record, output: str, picked: HostArray) -> RunSpec:
     """The same run, with a backward pass from the values that are picked."""
     spec = record.spec.with_settings(backward=True, until=frozenset(), until_symptoms=frozenset())
     backend = registry.find(spec.settings.backend)
-    if isinstance(spec.model, FrozenModule):
-        return backend.spec_of_score(spec, record, output, int(picked.argmax()))
     if not isinstance(network := spec.model, FrozenNetwork):
-        raise WorkbenchError("This run has only a model's calls. Give the model itself to wb.run.")
+        return backend.spec_of_score(spec, record, output, int(picked.argmax()))
     if not backend.has_backward:
         spec = replace(spec, settings=spec.settings.on_reference(backward=True))
     graph, taken = network.graph, network.analysis.specs.keys() | network.nodes.keys()

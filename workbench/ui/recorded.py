@@ -32,6 +32,11 @@ class _Subject:
         return replace(record_of(self.first).spec, patches={})
 
 
+def _options_of(first: Run) -> Options:
+    settings = record_of(first).settings
+    return Options(settings.device, training=settings.training, gradients=settings.backward)
+
+
 class RecordedSession(Debugger):
     def __init__(
         self, first: Run, call: tuple[Any, Any] | None, publish: Callable[[], None]
@@ -67,11 +72,8 @@ class RecordedSession(Debugger):
 
     def _show_first(self) -> None:
         first = self._subject.first
-        spec = record_of(first).spec
-        settings = spec.settings
-        self.options = Options(settings.device, training=settings.training)
-        self.options = replace(self.options, gradients=settings.backward)
-        given = spec.patches.items()
+        self.options = _options_of(first)
+        given = record_of(first).spec.patches.items()
         self._choices = {name: Choice("patched in Python", {name: x}) for name, x in given}
         attempt = Attempt(None, True, self.options, self.patches)
         if self.patches:
@@ -106,7 +108,7 @@ class RecordedSession(Debugger):
                     backward=options.gradients,
                     cancel=attempt.cancel,
                     on_layer=attempt.enter,
-                    **options.for_any_model(),
+                    **self._changed_options(options),
                 )
             symptoms = frozenset(stops).intersection(SYMPTOMS).difference(attempt.order)
             spec = subject.spec.with_patches(patches).with_settings(
@@ -117,6 +119,11 @@ class RecordedSession(Debugger):
             return Run(Recorder(attempt.cancel).record(spec, on_layer=attempt.enter))
 
         return execute
+
+    def _changed_options(self, options: Options) -> dict[str, Any]:
+        """Return those that the user has changed. The module keeps its own modes and device."""
+        own = _options_of(self._subject.first).for_any_model()
+        return {key: x for key, x in options.for_any_model().items() if x != own[key]}
 
     def _breakpoints(self) -> Collection[str]:
         return sorted(self._subject.breakpoints)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import workbench as wb
+from tests.support.fidelity import both_ways
 from tests.support.torch_runs import assert_gradients, noise, ran
 
 X, CLASSES, VALUES = noise(4, 3), torch.tensor([0, 1, 1, 0]), noise(4, 2, seed=1)
@@ -64,6 +65,8 @@ def test_a_model_that_returns_its_loss_is_differentiated_by_that():
         ({"loss": "mze", "target": VALUES}, 'Did you mean "mse"'),
         ({"autocast": "float64"}, 'Choose from "float16"'),
         ({"until": "nann"}, 'Did you mean "nan"'),
+        ({"backend": "engine"}, "cannot run a torch.nn.Module"),
+        ({"isolate": False, "timeout": 5}, "timeout= needs a worker"),
     ],
 )
 def test_a_wrong_option_is_explained(model, options, message):
@@ -71,17 +74,20 @@ def test_a_wrong_option_is_explained(model, options, message):
         wb.run(model, X, **options)
 
 
+@both_ways
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
-def test_dtype_casts_the_weights_and_the_inputs(model, dtype):
-    run = ran(model, X, dtype=dtype)
+def test_dtype_casts_the_weights_and_the_inputs(model, dtype, isolate):
+    run = ran(model, X, dtype=dtype, isolate=isolate)
     expected = copy.deepcopy(model).to(dtype)(X.to(dtype))
     assert f"torch.{run.summary('0').dtype}" == str(dtype)
     np.testing.assert_array_equal(run.output, expected.detach().double())
     assert model[0].weight.dtype == torch.float32
 
 
-def test_autocast_lowers_only_what_pytorch_lowers(model):
-    run = ran(model, X, autocast="bfloat16", backward=True, loss="mse", target=VALUES)
+@both_ways
+def test_autocast_lowers_only_what_pytorch_lowers(model, isolate):
+    options = {"backward": True, "loss": "mse", "target": VALUES, "isolate": isolate}
+    run = ran(model, X, autocast="bfloat16", **options)
     with torch.autocast("cpu", torch.bfloat16):
         y = model(X)
     np.testing.assert_array_equal(run.output, y.detach().float())
@@ -104,17 +110,18 @@ def test_until_stops_after_a_step_or_a_symptom(until, layers):
     assert run.layers == (layers or ["zeros", "sub", "log", "exp"])
 
 
-def test_a_mode_that_was_overridden_is_noted_and_none_keeps_each_submodules_own():
+@both_ways
+def test_each_submodule_keeps_its_own_mode_unless_one_is_asked_for(isolate):
     model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3))
     model[1].running_var *= 4
     model[1].eval()
     expected = {None: copy.deepcopy(model), False: copy.deepcopy(model).eval()}
     expected[True] = copy.deepcopy(model).train()
-    notes = {None: "", False: "The module is in training mode", True: '"1" is in evaluation mode'}
     for training, peer in expected.items():
-        run = ran(model, X, training=training)
+        options = {} if training is None else {"training": training}
+        run = ran(model, X, isolate=isolate, **options)
         np.testing.assert_array_equal(run.output, peer(X).detach())
-        assert "".join(run.notes).partition(",")[0] == notes[training]
+        assert [part.training for part in model] == [True, False]
 
 
 def test_the_seed_fixes_the_draws():
@@ -123,32 +130,22 @@ def test_the_seed_fixes_the_draws():
     np.testing.assert_array_equal(ran(model, x, training=True, seed=7).output, model(x))
 
 
-def test_inputs_of_another_float_type_get_a_second_try(model):
-    run = ran(model, X.double())
-    np.testing.assert_array_equal(run.output, model(X).detach())
-    assert run.notes[0].startswith("The inputs were converted, since as given they fail")
-
-
-def test_a_model_that_takes_gradients_itself_gets_a_second_try():
+@both_ways
+def test_a_model_may_take_gradients_itself(isolate):
     def slope(x):
         return torch.autograd.grad(x.requires_grad_().square().sum(), x)[0]
 
-    run = ran(slope, X)
-    np.testing.assert_array_equal(run.output, 2 * X)
-    assert "autograd is on" in run.notes[0]
+    x = X.clone()
+    np.testing.assert_array_equal(ran(slope, x, isolate=isolate).output, 2 * X)
+    assert not x.requires_grad
 
 
-def test_an_input_that_must_not_need_gradients_gets_a_second_try():
+@both_ways
+def test_an_input_that_must_not_need_gradients_gets_none(isolate):
     weight = torch.ones(3, requires_grad=True)
-    run = ran(lambda x: torch.from_numpy(x.numpy()) * weight, X, backward=True)
+    run = ran(lambda x: torch.from_numpy(x.numpy()) * weight, X, backward=True, isolate=isolate)
     np.testing.assert_allclose(run.gradients["weight"], X.sum(0))
-    assert "the inputs get no gradients" in run.notes[0]
-
-
-def test_if_the_second_try_fails_too_the_first_error_stands(model):
-    run = wb.run(lambda x: model(x)[9], X.double())
-    assert (run.status, run.failure.layer, run.notes) == ("error", "model.0", [])
-    assert "dtype" in run.failure.message
+    assert run.notes[0].startswith("The inputs get no gradients")
 
 
 @pytest.mark.parametrize("status", ["timeout", "cancelled"])

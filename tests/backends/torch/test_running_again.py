@@ -1,5 +1,6 @@
 """A warm worker keeps libraries and weights, and never a stale model."""
 
+import os
 import sys
 
 import numpy as np
@@ -83,21 +84,35 @@ def test_what_a_model_does_to_itself_is_gone_by_the_next_run():
     assert [ran(model, torch.ones(1)).output for _ in range(3)] == [1, 1, 1]
 
 
-def test_a_warm_run_makes_one_pass(tmp_path):
+def test_a_crash_in_a_warm_process_is_reported_though_it_does_not_come_again(tmp_path):
     def model(x):
-        with open(log, "a") as file:
-            file.write("x")
+        if os.path.exists(trigger):
+            os.remove(trigger)
+            os.abort()
         return x + 1
 
-    log = str(tmp_path / "log")
-    assert [ran(model, torch.ones(1) * x).output for x in range(3)] == [1, 2, 3]
-    assert (tmp_path / "log").read_text() == "xx" + "x" + "x"
+    trigger = str(tmp_path / "trigger")
+    for _ in range(2):  # the first time, the process is fresh
+        (tmp_path / "trigger").touch()
+        run = wb.run(model, torch.ones(1))
+        assert (run.status, run.failure.signal) == ("crashed", "SIGABRT")
+        assert "comes and goes" in run.notes[0]
+        assert ran(model, torch.ones(1)).output == 2
+
+
+@needs_fork
+def test_what_a_model_does_to_a_library_is_gone_by_the_next_run():
+    def model(x):
+        torch._calls = getattr(torch, "_calls", 0) + 1
+        return x * torch._calls
+
+    assert [ran(model, torch.ones(1))["mul"] for _ in range(3)] == [1, 1, 1]
 
 
 def test_dropped_values_and_gradients_come_back_as_they_were(monkeypatch):
     monkeypatch.setenv("WORKBENCH_RECORDING_MB", "1")
     model = nn.Sequential(nn.Linear(100, 100), nn.Dropout(), nn.Tanh(), nn.Linear(100, 100))
-    run = ran(model, x := noise(1000, 100), training=True, backward=True)
+    run = ran(model, x := noise(1000, 100), training=True, backward=True, seed=0)
     kept = record_of(run).tensors.kept
     assert 0 < sum(array.nbytes for array in kept.values()) <= 1e6
     assert not kept.keys() & {("value", "2"), ("value", "3"), ("gradient", "1")}

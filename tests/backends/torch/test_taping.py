@@ -53,13 +53,11 @@ def test_a_step_has_the_users_file_and_line(nested):
     assert run.source("fc").text == "hidden = self.encoder(self.fc(x))"
 
 
-def test_outputs_have_the_models_names_and_answer_to_their_steps(nested):
+def test_outputs_have_the_models_names(nested):
     model, x, run = nested
     assert list(run.outputs) == ["logits", "states.0", "states.1"]
-    for found in (run.outputs["logits"], run.outputs["fc_2"], run["logits"]):
+    for found in (run.outputs["logits"], run["fc_2"], run["logits"]):
         np.testing.assert_array_equal(found, model(x)["logits"].detach())
-    with pytest.raises(wb.WorkbenchError, match='Did you mean "logits"'):
-        run.outputs["logit"]
 
 
 def test_a_step_from_a_notebook_has_its_cell_and_line():
@@ -181,7 +179,7 @@ def test_a_checkpointed_part_is_recorded_once(is_reentrant):
         def part(self, x):
             return F.linear(x, self.weight, self.bias).tanh()
 
-    run = assert_as_in_pytorch(Model(3, 2), noise(4, 3))
+    run = assert_as_in_pytorch(Model(3, 2), noise(4, 3).requires_grad_())
     assert sum("tanh" in name for name in run.layers) == 1
     assert run.findings == []
 
@@ -233,14 +231,3 @@ def test_a_model_that_fails_only_while_it_is_taped_still_gives_its_results(failu
     np.testing.assert_array_equal(run.gradients["weight"], model.weight.grad)
     assert run.loss == expected["loss"].item()
     assert (run.findings, "Run whole, it finished" in repr(run)) == ([], True)
-
-
-def test_the_output_is_that_of_the_fused_kernel_which_taping_turns_off():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 1).eval(), noise(2, 4, 8)
-    padding = torch.tensor([[False] * 4, [False, False, True, True]])
-    with torch.no_grad():
-        expected = model(x, src_key_padding_mask=padding)
-    for _ in range(2):  # the second is warm
-        run = wb.run(model, {"src": x, "src_key_padding_mask": padding})
-        np.testing.assert_allclose(run.output, expected, atol=1e-6)

@@ -9,7 +9,7 @@ from workbench.backends.backend import ModuleRequest, RunRequest
 from workbench.backends.collector import Outcome
 from workbench.backends.program import LOADING, PRINTING, Program, ScriptRequest, without_bfloat16
 from workbench.backends.script_backend import ScriptBackend
-from workbench.backends.torch import passes, replay
+from workbench.backends.torch import passes, replay, tapes
 from workbench.codegen import for_torch
 from workbench.codegen.torch_module import Module
 from workbench.engine.dtypes import BFLOAT16
@@ -86,21 +86,18 @@ class TorchBackend(ScriptBackend):
             return replace(replay.program_of(spec, records=False), python=spec.settings.python)
         return super().reproduction(spec)
 
-    def spec_of_module(self, request: ModuleRequest) -> RunSpec:
-        from workbench.backends.torch import packing  # here, since it imports PyTorch
+    def specs_of_module(self, request: ModuleRequest) -> Iterator[RunSpec]:
+        from workbench.backends.torch import jobs  # here, since it imports PyTorch
 
-        return packing.spec_of(request)
+        return jobs.specs_of(request)
 
     def spec_of_score(self, spec: RunSpec, record: Record, output: str, place: int) -> RunSpec:
+        if isinstance(spec.model, Tape):
+            return replace(spec, model=tapes.scoring(spec.model, spec.inputs, output, place))
         assert isinstance(spec.model, FrozenModule) and record.tape
         number = list(record.tape.output_names.values()).index(output)
         options = {**spec.model.options, "score": (number, place)}
         return replace(spec, model=replace(spec.model, options=options))
-
-    def second_tries(self, request: ModuleRequest, first: Record) -> Iterator[RunSpec]:
-        from workbench.backends.torch import packing
-
-        return packing.second_tries(request, first)
 
     def export(self, module_and_example: bytes, exporter: str, timeout: float | None) -> Outcome:
         """In a worker, since exporting runs the module's code. Its outputs are a packed Export."""

@@ -9,34 +9,26 @@ from typing import Any
 
 import numpy as np
 
-from workbench.backends.collector import Outcome
-from workbench.base.errors import WorkbenchError
+from workbench.base.pickling import Pickled
 from workbench.engine.devices import HostArray
-from workbench.record import events
 from workbench.record.calls import IDENTITY, Call, items_of
 from workbench.record.patches import Patch
 from workbench.record.spec import RunSpec
 from workbench.record.steps import Step
 from workbench.record.tape import Tape
 
-_WRONG = "WrongPatch: "
 
-
-def arrays_of(patches: Mapping[str, Patch]) -> dict[str, HostArray]:
-    """As `child/patching.py` reads them."""
-    arrays = {f"patch where {k}": x.where for k, x in patches.items() if x.where is not None}
+def data_of(patches: Mapping[str, Patch]) -> dict[str, Any]:
+    """Return `patches` as `child/patching.py` reads them: arrays, or this process's functions."""
+    data: dict[str, Any] = {
+        f"patch where {name}": x.where for name, x in patches.items() if x.where is not None
+    }
     for name, patch in patches.items():
-        if patch.function:
-            arrays[f"patch function {name}"] = np.frombuffer(patch.function.data, np.uint8)
+        if isinstance(patch.function, Pickled):
+            data[f"patch function {name}"] = np.frombuffer(patch.function.data, np.uint8)
         else:
-            arrays[f"patch value {name}"] = patch.value
-    return arrays
-
-
-def raise_if_wrong(outcome: Outcome) -> None:
-    """A module's shapes are known only in its worker."""
-    if (raised := outcome.last(events.Raised)) and raised.message.startswith(_WRONG):
-        raise WorkbenchError(raised.message.removeprefix(_WRONG))
+            data[f"patch {'function' if patch.function else 'value'} {name}"] = patch.value
+    return data
 
 
 def patched_tape(spec: RunSpec) -> Tape:

@@ -63,6 +63,15 @@ _WITHOUT_SYMPTOM = {
     "zero": "{}.any()",
     "empty": "{}.numel()",
 }
+# For a switch of `child/context.py`, its usual value and the line that sets it.
+_SWITCHES = {
+    "get_deterministic_debug_mode": (0, "torch.set_deterministic_debug_mode({})"),
+    "get_float32_matmul_precision": ("highest", "torch.set_float32_matmul_precision({})"),
+    "backends.mkldnn.enabled": (True, "torch.backends.mkldnn.enabled = {}"),
+    "backends.cudnn.enabled": (True, "torch.backends.cudnn.enabled = {}"),
+    "backends.cudnn.benchmark": (False, "torch.backends.cudnn.benchmark = {}"),
+    "backends.cudnn.deterministic": (False, "torch.backends.cudnn.deterministic = {}"),
+}
 _VARIABLES = re.compile(r"\[[\w, ]+\]")
 _USUAL_TYPES = {float: "float32", int: "int64", bool: "bool"}
 
@@ -80,6 +89,23 @@ def program_of(
     return _Writer(spec, spec.model, records, functions or {}).program()
 
 
+def settings_of(tape: Tape) -> list[str]:
+    """Return the lines that set those of PyTorch's switches that were not the usual for `tape`."""
+    if not (state := tape.context.get("globals")):
+        return []
+    switches = state["switches"]
+    lines = [
+        template.format(_text(switches[path]))
+        for path, (usual, template) in _SWITCHES.items()
+        if switches.get(path, usual) != usual
+    ]
+    if state["default_dtype"] != "float32":
+        lines.append(f"torch.set_default_dtype(torch.{state['default_dtype']})")
+    if state["anomaly"][0]:
+        lines.append("torch.autograd.set_detect_anomaly(True)")
+    return lines
+
+
 class _Writer:
     def __init__(
         self, spec: RunSpec, tape: Tape, records: bool, functions: Mapping[str, Patch]
@@ -89,7 +115,7 @@ class _Writer:
         self._given = {**tape.parameters, **spec.inputs}
         self._variables: dict[str, str] = {}  # by the name of a value
         self._counts = dict.fromkeys(_RESERVED, 1)
-        self._arrays: dict[str, HostArray] = patching.arrays_of(functions)
+        self._arrays: dict[str, HostArray] = patching.data_of(functions)
         self._preamble: list[str] = []
         self._leaves: dict[str, str] = {}
         self._written = _written_in_place(tape)
@@ -100,6 +126,7 @@ class _Writer:
         for contexts, group in itertools.groupby(self._body(), key=lambda line: line.contexts):
             text = "\n".join(line.text for line in group)
             body.append(f"with {contexts}:\n{textwrap.indent(text, '    ')}" if contexts else text)
+        seeding = self._seeding() if any(map(_may_draw, tape.steps.values())) else []
         imports = ["import numpy as np", "import torch"] if self._arrays else ["import torch"]
         if any(re.search(r"\bF\.", line) for line in body):
             imports.append("import torch.nn.functional as F")
@@ -107,12 +134,26 @@ class _Writer:
         if self._records:
             start += [
                 "import workbench_helpers",
-                "replay = workbench_helpers.replaying.Replay(globals())",
+                f"replay = workbench_helpers.replaying.Replay(globals(), {settings.backward})",
             ]
-        if any(map(_may_draw, tape.steps.values())):
-            start.append(f"torch.manual_seed({settings.seed})")
+        start += [*settings_of(tape), *seeding]
         paragraphs = ("\n".join(x) for x in (imports, [*start, *self._preamble], body) if x)
         return Program("\n\n".join(paragraphs) + "\n", self._arrays)
+
+    def _seeding(self) -> list[str]:
+        """Return the lines that put the random generators where they were at the start."""
+        if not (state := self._tape.context.get("random")):
+            return [f"torch.manual_seed({self._settings.seed})"]
+        lines = [f"torch.manual_seed({state['seed']})"]
+        for device, saved in {} if state["is_just_seeded"] else state["torch"].items():
+            self._arrays[name := f"random state of {device}"] = np.frombuffer(saved, np.uint8)
+            tensor = f"torch.tensor(data[{_text(name)}])"
+            if device == "cpu":
+                lines.append(f"torch.set_rng_state({tensor})")
+            elif self._settings.device != "cpu":
+                kind = device.partition(":")[0]
+                lines.append(f"torch.{kind}.set_rng_state({tensor}, {_text(device)})")
+        return lines
 
     def _body(self) -> Iterator[_Line]:
         assertion = self._tape.assertion
@@ -267,10 +308,7 @@ class _Writer:
         if name in self._variables:
             return self._variables[name]
         variable, array = self._new_variable(name, name), materialize(self._given[name])
-        made = self._creation(name, array, reference.get("device"))
-        order = reference.get("order", [])
-        if order != sorted(order) and len(order) == array.ndim:
-            made += f".permute({order}).contiguous().permute({np.argsort(order).tolist()})"
+        made = self._with_strides(name, array, reference)
         needs_gradient = reference.get("requires_grad")
         self._preamble.append(f"{variable} = {made}{'.requires_grad_()' if needs_gradient else ''}")
         if needs_gradient:
@@ -279,6 +317,24 @@ class _Writer:
             if name in self._written and name not in self._tape.weights:
                 self._preamble.append(f"{self._new_variable(name, name)} = {variable}.clone()")
         return self._variables[name]
+
+    def _with_strides(self, name: str, array: HostArray, reference: Mapping[str, Any]) -> str:
+        """Return an expression for `array` that `view` and the kernels treat as they did it."""
+        order = reference.get("order", [])
+        if len(order) != array.ndim:
+            return self._creation(name, array, reference.get("device"))
+        expanded = [x for x in reference.get("expanded", ()) if _is_constant_along(array, x)]
+        first = array[tuple(slice(1 if x in expanded else None) for x in range(array.ndim))]
+        made = self._creation(name, first, reference.get("device"))
+        if spaced := [x for x in reference.get("spaced", ()) if first.shape[x] > 1]:
+            strides, stride = [0] * array.ndim, 1
+            for axis in reversed(order):
+                strides[axis] = stride = stride * (2 if axis in spaced else 1)
+                stride *= first.shape[axis]
+            made = f"(_ := {made}).new_empty_strided(_.shape, {strides}).copy_(_)"
+        elif (stored := [x for x in order if x not in expanded]) != sorted(stored):
+            made += f".permute({order}).contiguous().permute({np.argsort(order).tolist()})"
+        return f"{made}.expand({_sizes(array.shape)})" if expanded else made
 
     def _creation(self, name: str, array: HostArray, device: str | None) -> str:
         dtype = array.dtype.name
@@ -366,6 +422,13 @@ def _filled(opening: str, items: list[str], closing: str = ")", width: int = _WI
 
 def _sizes(shape: tuple[int, ...]) -> str:
     return ", ".join(map(str, shape))
+
+
+def _is_constant_along(array: HostArray, axis: int) -> bool:
+    """Say whether it can still be expanded. An experiment may have given it other values."""
+    if not array.strides[axis]:
+        return True
+    return bool(array.size) and bool((array == array.take([0], axis)).all())
 
 
 def _is_uniform(values: HostArray) -> bool:

@@ -1,96 +1,157 @@
-"""Copies of a model's weights, which a Run keeps and a worker is sent only once.
+"""Copies of the memory of a model's tensors, which a Run keeps and a worker is sent only once.
 
+Memory is copied, and not values, so that a tensor keeps its strides and whatever it overlaps.
 Nothing tells us when a tensor changes, as an edit through `.data` leaves no trace. So each run
 compares the memory with the last copy of it, and shares that copy if they are equal.
 """
 
 import ctypes
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
-from workbench.base import memory
-from workbench.base.errors import WorkbenchError
-from workbench.base.wording import byte_size
+from workbench.backends.torch.child import context
+from workbench.backends.torch.layouts import Layout
 from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.graph.parameters import freeze
 
-Layout = Mapping[str, Any]  # where in which block a tensor lies
+_ALIGNMENT = 64  # of PyTorch's allocations. Kernels round differently on memory that lacks it.
+_LARGEST_WHOLE = 1 << 20  # bytes. A smaller storage is copied whole, for `as_strided` to read.
 
-_copies: weakref.WeakValueDictionary[tuple[str, int, int], HostArray] = (
+_copies: weakref.WeakValueDictionary[tuple[int, int, int], HostArray] = (
     weakref.WeakValueDictionary()
 )
 
 
+@dataclass
+class _Span:
+    """A range of bytes.
+
+    On the CPU they are addresses, since two storages may lie over one NumPy array. On a device they
+    count from the start of one storage, since `data_ptr()` is no address on Apple's MPS.
+    """
+
+    space: int  # 0 for the CPU, or else the identity of that storage
+    start: int
+    end: int
+    storage: Any  # which keeps the memory alive
+
+
 def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    return context.dtype_name(tensor.dtype)
 
 
-def take(tensors: Sequence[Any]) -> tuple[list[HostArray], list[Layout]]:
-    """Tensors that overlap in memory get one block, so that they still do in the worker."""
-    extents = [_extent(tensor) for tensor in tensors]
-    spans: list[list[Any]] = []  # the device, the start, the end, and a tensor in there
-    homes: dict[int, int] = {}
-    for index in sorted(range(len(tensors)), key=extents.__getitem__):
-        device, start, end = extents[index]
-        if start == end:
-            continue
-        if spans and spans[-1][0] == device and start < spans[-1][2]:
-            spans[-1][2] = max(spans[-1][2], end)
-        else:
-            spans.append([device, start, end, tensors[index]])
-        homes[index] = len(spans) - 1
-    if (size := sum(end - start for _, start, end, _ in spans)) > memory.worker_limit():
-        raise WorkbenchError(
-            f"The model's tensors take {byte_size(size)}, and a worker may use "
-            f"{byte_size(memory.worker_limit())}. Run a part of it, or raise WORKBENCH_MEMORY_MB."
-        )
-    layouts: list[Layout] = []
-    for index, tensor in enumerate(tensors):
-        base = spans[homes[index]][1] if index in homes else 0
-        layouts.append(
-            {
-                "block": homes.get(index),
-                "start": extents[index][1] - base,
-                "end": extents[index][2] - base,
-                "dtype": dtype_name(tensor),
-                "shape": tuple(tensor.shape),
-                "strides": tensor.stride(),
-                "requires_grad": tensor.requires_grad,
-                "is_parameter": type(tensor).__name__ == "Parameter",
-            }
-        )
-    return [_copy(*span) for span in spans], layouts
+def is_plain(tensor: Any) -> bool:
+    """Say whether the memory of `tensor` tells all there is to tell about its values."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    if tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
+        return False
+    if dtypes.lookup(dtype_name(tensor)) is None or not torch._C._has_storage(tensor):
+        return False
+    # FSDP frees a storage under its tensors.
+    return not tensor.numel() or _extent(tensor)[1] <= tensor.untyped_storage().nbytes()
 
 
-def _extent(tensor: Any) -> tuple[str, int, int]:
-    if not tensor.numel():
-        return "", 0, 0
+class Snapshot:
+    """Plans the blocks for some plain tensors. Those that overlap in memory share one."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        own = {index: _span_of(x) for index, x in enumerate(tensors) if x.numel()}
+        self._spans: list[_Span] = []
+        blocks: dict[int, int] = {}
+        for index, span in sorted(own.items(), key=lambda x: (x[1].space, x[1].start)):
+            last = self._spans[-1] if self._spans else None
+            if last and last.space == span.space and span.start < last.end:
+                last.end = max(last.end, span.end)
+            else:
+                self._spans.append(span)
+            blocks[index] = len(self._spans) - 1
+        families: dict[int, int] = {}
+        self.layouts = [self._layout(x, blocks.get(at), families) for at, x in enumerate(tensors)]
+
+    def _layout(self, tensor: Any, block: int | None, families: dict[int, int]) -> dict[str, Any]:
+        base = tensor if tensor._base is None else tensor._base
+        start = _origin(tensor) + _extent(tensor)[0]
+        return {
+            "block": block,
+            "start": 0 if block is None else start - self._spans[block].start,
+            "family": families.setdefault(id(base), len(families)),
+            "dtype": dtype_name(tensor),
+            "shape": tuple(tensor.shape),
+            "strides": tensor.stride(),
+            "device": str(tensor.device),
+            "requires_grad": tensor.requires_grad,
+            "is_leaf": tensor.is_leaf,
+            "is_inference": tensor.is_inference(),
+            "is_parameter": type(tensor) is torch.nn.Parameter,
+        }
+
+    @property
+    def size(self) -> int:
+        """The bytes that its blocks take."""
+        return sum(span.end - span.start for span in self._spans)
+
+    def blocks(self) -> list[HostArray]:
+        """Copy the memory as it is now."""
+        return [_copy(span) for span in self._spans]
+
+
+def _extent(tensor: Any) -> tuple[int, int]:
+    """Return the first byte of `tensor` in its storage, and the one after its last."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.data_ptr()
-    return str(tensor.device), start, start + (last + 1) * tensor.element_size()
+    first = tensor.storage_offset()
+    return first * tensor.element_size(), (first + last + 1) * tensor.element_size()
 
 
-def _copy(device: str, start: int, end: int, tensor: Any) -> HostArray:
-    if device == "cpu":  # by address, since two storages may lie over one NumPy array
-        now = np.asarray(memoryview((ctypes.c_uint8 * (end - start)).from_address(start)))
+def _is_on_host(tensor: Any) -> bool:
+    return tensor.is_cpu
+
+
+def _origin(tensor: Any) -> int:
+    return tensor.untyped_storage().data_ptr() if _is_on_host(tensor) else 0
+
+
+def _span_of(tensor: Any) -> _Span:
+    storage, (start, end) = tensor.untyped_storage(), _extent(tensor)
+    if storage.nbytes() <= _LARGEST_WHOLE:
+        start, end = 0, storage.nbytes()
+    start -= start % _ALIGNMENT
+    space = 0 if _is_on_host(tensor) else storage._cdata
+    return _Span(space, _origin(tensor) + start, _origin(tensor) + end, storage)
+
+
+def _bytes_of(storage: Any) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _copy(span: _Span) -> HostArray:
+    if span.space:
+        now = _bytes_of(span.storage)[span.start : span.end].numpy(force=True)
     else:
-        storage = tensor.untyped_storage()
-        whole = tensor.new_empty(0).byte().set_(storage)
-        now = whole[start - storage.data_ptr() : end - storage.data_ptr()].numpy(force=True)
-    last = _copies.get((device, start, end))
-    word = np.uint8 if now.size % 8 else np.uint64
-    if last is None or not np.array_equal(last.view(word), now.view(word)):
-        last = _copies[device, start, end] = freeze(now.copy())
+        memory = (ctypes.c_uint8 * (span.end - span.start)).from_address(span.start)
+        now = np.asarray(memoryview(memory))
+    last = _copies.get(key := (span.space, span.start, span.end))
+    if last is None or not _are_equal(last, now):
+        last = _copies[key] = freeze(now.copy())
     return last
 
 
-def values_of(layout: Layout, blocks: Sequence[HostArray]) -> HostArray:
-    dtype = np.dtype(dtypes.lookup(layout["dtype"]))
-    if layout["block"] is None:
-        return freeze(np.zeros(layout["shape"], dtype))
-    strides = [step * dtype.itemsize for step in layout["strides"]]
-    return np.ndarray(layout["shape"], dtype, blocks[layout["block"]], layout["start"], strides)
+def _are_equal(a: HostArray, b: HostArray) -> bool:
+    word = np.uint8 if a.size % 8 else np.uint64
+    return np.array_equal(a.view(word), b.view(word))
+
+
+def put_back(tensor: Any, layout: Layout, blocks: Sequence[HostArray]) -> None:
+    """Give `tensor` the values that it had in a snapshot. Memory that has them is not written."""
+    if layout["block"] is not None:
+        start, end = _extent(tensor)
+        saved = blocks[layout["block"]][layout["start"] :][: end - start]
+        memory = _bytes_of(tensor.untyped_storage())[start:end]
+        if not _are_equal(saved, memory.numpy(force=True)):
+            memory.copy_(torch.tensor(saved))

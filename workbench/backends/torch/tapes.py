@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from workbench.backends.collector import Outcome
-from workbench.backends.torch import operators, snapshots
+from workbench.backends.torch import operators
+from workbench.backends.torch.layouts import Layout, values_of
+from workbench.engine import dtypes
 from workbench.engine.devices import HostArray
 from workbench.graph.parameters import freeze
+from workbench.graph.structure import unique
 from workbench.record import events
 from workbench.record.calls import Call, names_in
 from workbench.record.sources import source_at
 from workbench.record.spec import FrozenModule, RunSpec
+from workbench.record.steps import Operand, Step
 from workbench.record.tape import Tape
 
 
@@ -29,7 +33,7 @@ def tape_of(outcome: Outcome, spec: RunSpec) -> Tape:
     assert isinstance(model, FrozenModule)
     loaded = outcome.last(events.Loaded) or events.Loaded()
     layouts = model.options["layouts"]
-    held = {x: snapshots.values_of(layouts[at], model.blocks) for x, at in loaded.weights.items()}
+    held = {x: values_of(layouts[at], model.blocks) for x, at in loaded.weights.items()}
     parameters: dict[str, HostArray] = held | outcome.parameters
     parameters = {name: x for name, x in parameters.items() if name not in spec.inputs}
     weights = set(loaded.named)
@@ -66,6 +70,8 @@ def tape_of(outcome: Outcome, spec: RunSpec) -> Tape:
     declared, loss = outcome.last(events.DeclaredOutputs), outcome.last(events.DeclaredLoss)
     results = declared.outputs if declared else ()
     places = {(x.file, x.line) for x in steps.values() if x.file and x.line}
+    context_at_start = model.options["context"]
+    random_state = context_at_start["random"] if model.options["seed"] is None else None
     return Tape(
         steps=steps,
         parameters=parameters,
@@ -79,10 +85,32 @@ def tape_of(outcome: Outcome, spec: RunSpec) -> Tape:
         read_by_python={handed_on.get(x, x) for x in declared.read_by_python} if declared else (),
         patched=set(outcome.patched),
         sources={place: source_at(*place) for place in places},
+        context={**context_at_start, "random": random_state},
     )
 
 
-def _is_buffer(layout: snapshots.Layout) -> bool:
+def scoring(tape: Tape, inputs: Mapping[str, HostArray], output: str, place: int) -> Tape:
+    """Return `tape` with the value at the flat `place` of `output` as its loss."""
+
+    def needing_gradient(leaf: Any) -> Any:
+        given = inputs.get(leaf.get("tensor", "")) if isinstance(leaf, dict) else None
+        is_float = given is not None and dtypes.is_float(given.dtype)
+        return leaf | {"requires_grad": True} if is_float else leaf
+
+    steps = {
+        name: replace(step, calls=tuple(call.with_leaves(needing_gradient) for call in step.calls))
+        for name, step in tape.steps.items()
+    }
+    name = unique("score", {*steps, *tape.parameters, *inputs})
+    calls = (
+        Call("Tensor.flatten", [{"tensor": output}], {}, flat := f"{name}/flat"),
+        Call("Tensor.__getitem__", [{"tensor": flat}, place], {}, name),
+    )
+    score = Step(name, "score", "Gather", {}, (Operand(output, "data"),), (name,), calls=calls)
+    return replace(tape, steps={**steps, name: score}, loss=name)
+
+
+def _is_buffer(layout: Layout) -> bool:
     return not layout["is_parameter"] and not layout["requires_grad"]
 
 

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from workbench.base.pickling import Call, place_of_sentinel
-from workbench.base.user_modules import is_users
+from workbench.base.user_modules import is_installed_file, is_users
 
 
 def is_library(module: ModuleType | None) -> bool:
@@ -18,7 +18,7 @@ def is_library(module: ModuleType | None) -> bool:
     is_imported = name != "__main__" and sys.modules.get(name) is module
     # A folder without an __init__.py has a path and no file.
     folders = [] if getattr(module, "__file__", None) else [*getattr(module, "__path__", ())]
-    is_users_folder = bool(folders) and not any("-packages" in x for x in folders)
+    is_users_folder = bool(folders) and not any(map(is_installed_file, folders))
     return is_imported and not is_users(module) and not is_users_folder
 
 

@@ -83,6 +83,18 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     torch.overrides._push_mode(mode)
         self._is_on_stack = False
 
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Ignore all that happens in the block, as if it were in another thread."""
+        thread = self._thread
+        self._look_away()
+        self._thread = None
+        try:
+            yield
+        finally:
+            self._thread = thread
+            self._listen()
+
     def _listen(self) -> None:
         if self._thread is not None:
             self._is_listening = True

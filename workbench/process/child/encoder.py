@@ -47,8 +47,11 @@ class Encoder(json.JSONEncoder):
     def default(self, array: Any) -> Any:
         if array.dtype.hasobject:
             return {"$shape": array.shape, "$strings": [str(item) for item in array.flat]}
-        entry = {"$shape": array.shape, "$dtype": _name_of(array.dtype)}
         staged, start = self._staged
+        if 0 in array.strides and array.size and staged is not array:  # perhaps too large to fill
+            stored = array[tuple(slice(None if step else 1) for step in array.strides)]
+            return {"$shape": array.shape, "$expanded": stored.copy()}
+        entry = {"$shape": array.shape, "$dtype": _name_of(array.dtype)}
         if staged is not array or start is None:
             data = array.ravel().view("uint8").data
             if (start := self._transit.put(data)) is None:

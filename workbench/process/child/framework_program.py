@@ -18,32 +18,23 @@ import platform
 import re
 import runpy
 import sys
-import traceback
 from typing import Any
 
 _FILE = "repro.py"
 _HELPERS = "workbench_helpers"  # the name under which a script imports its backend's own code
-_OUT_OF_MEMORY = re.compile(
-    r"MemoryError|(out of|not enough) memory|bad[_ ]alloc|(can't|failed to) allocate", re.I
-)
-# As PyTorch, MXNet, ONNX Runtime and NVIDIA's libraries put it.
-_CARD_IS_FULL = re.compile(
-    r"(?i:cuda).{0,80}out of memory|cudaErrorMemoryAllocation|CU[A-Z]+_STATUS_ALLOC_FAILED"
-)
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 _load = functools.lru_cache(maxsize=None)(runpy.run_path)
 _HERE = os.path.dirname(__file__)
-_system, _held_weights = (_load(os.path.join(_HERE, x)) for x in ("system.py", "held_weights.py"))
+_system, _held_weights, _recording = (
+    _load(os.path.join(_HERE, x)) for x in ("system.py", "held_weights.py", "recording.py")
+)
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no `cache`)
 def _fork_class() -> Any:
     """Loaded once, and only where there is a fork."""
     return _load(os.path.join(_HERE, "forks.py"))["Fork"]
-
-
-class _Enough(BaseException):
-    """The script has done what was wanted of it."""
 
 
 def main(requests: Any, replies: Any, encoder_for: Any) -> None:
@@ -156,7 +147,7 @@ class _Server:
         has_completed = _run(request, weights, self._encoder_for(pipe).send)
         new = [(name, x) for name, x in list(sys.modules.items()) if name not in before]
         files = {name: str(getattr(x, "__dict__", {}).get("__file__")) for name, x in new}
-        return has_completed, [name for name, file in files.items() if "-packages" in file]
+        return has_completed, [name for name, file in files.items() if _INSTALLED.search(file)]
 
 
 def _helpers_in(folder: str) -> Any:
@@ -179,84 +170,14 @@ def _import_all(names: list[str]) -> None:
             importlib.import_module(name)
 
 
-class _Recorder:
-    """The functions that a script calls. `backends/program.py` describes them."""
-
-    def __init__(self, request: dict[str, Any], send: Any) -> None:
-        self.send, self._statistics = send, _load(request["statistics"])
-        self._only, self._room = request["only"], request["recording_budget"]
-        self._has_sent_it = False
-        self._summaries: dict[str, Any] = {}  # of the values so far
-
-    def enter(self, step: str | None, is_backward: bool = False, is_repeat: bool = False) -> None:
-        self.send("Started", step=step, is_backward=is_backward, is_repeat=is_repeat)
-
-    def leave(self, step: str) -> None:
-        self.send("Finished", step=step)
-        if self._has_sent_it:
-            raise _Enough
-
-    def stop(self) -> None:
-        raise _Enough
-
-    def keep(
-        self,
-        kind: str,
-        name: str,
-        value: Any,
-        seconds: float = 0.0,
-        dtype: str | None = None,
-        same_as: str | None = None,
-    ) -> Any:
-        value = _sendable(value)
-        array = _as_tensor(value)
-        dtype = dtype or ("string" if array.dtype.hasobject else array.dtype.name)
-        summary = {"shape": array.shape, "dtype": dtype, "seconds": seconds}
-        fields: dict[str, Any] = {"has_value": True, "value": value}
-        if kind not in ("output", "parameter"):
-            earlier = self._summaries.get(same_as or "")
-            if (kind, name) == self._only:
-                self._has_sent_it = True
-            elif self._only:
-                fields = {}
-            elif earlier:
-                fields = {"same_as": same_as}
-            elif array.nbytes > self._room:
-                fields = {"checksum": self._statistics["checksum_of"](value)}
-            else:
-                self._room -= array.nbytes
-            summary = {**(earlier or self._statistics["statistics_of"](array)), **summary}
-            if kind == "value":
-                self._summaries[name] = summary
-        self.send("Computed", kind=kind, name=name, summary=summary, **fields)
-        return summary
-
-
-def _sendable(value: Any) -> Any:
-    """An array, or a list of them. Anything else becomes an empty array."""
-    np = sys.modules["numpy"]
-    if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
-        return [_sendable(item) for item in value]
-    if isinstance(value, (np.ndarray, np.generic)):
-        is_from_ml_dtypes = value.dtype.isbuiltin == 2
-        if value.dtype.kind in "biufcO" or is_from_ml_dtypes:
-            return np.asarray(value)
-    return np.zeros(0, np.float32)
-
-
-def _as_tensor(value: Any) -> Any:
-    """A list's values end to end, which is how the kernel summarises one too."""
-    np = sys.modules["numpy"]
-    if not isinstance(value, list):
-        return value
-    return np.concatenate([item.ravel() for item in value] or [np.zeros(0, np.float32)])
-
-
 def _run(request: dict[str, Any], weights: Any, send: Any) -> bool:
     np = sys.modules["numpy"]
     if request["memory_limit"]:
         _system["limit_allocations"](request["memory_limit"])
-    source, recorder = request["source"], _Recorder(request, send)
+    source, statistics = request["source"], _load(request["statistics"])
+    recorder = _recording["Recorder"](
+        send, statistics, request["only"], request["recording_budget"]
+    )
     linecache.cache[_FILE] = (len(source), None, source.splitlines(True), _FILE)
     namespace: dict[str, Any] = {
         "__name__": "repro",
@@ -266,29 +187,15 @@ def _run(request: dict[str, Any], weights: Any, send: Any) -> bool:
         },
         "weights": weights,
         "options": request["options"],
-        **{name: getattr(recorder, name) for name in dir(recorder) if not name.startswith("_")},
+        **recorder.tools(),
     }
-    try:
+
+    def script() -> Any:
         if request["helpers"]:
             _helpers_in(request["helpers"])
         if request["user_modules"]:
             pickle.loads(request["user_modules"])
         exec(compile(source, _FILE, "exec"), namespace)
-        for name, value in namespace["outputs"].items() if request["wants_outputs"] else ():
-            recorder.keep("output", name, value)
-        send("Completed")
-    except _Enough:
-        send("Completed", was_stopped=True)
-    except BaseException as error:
-        message = f"{type(error).__name__}: {error}"
-        lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # type: ignore[union-attr]
-        is_card_full = bool(_CARD_IS_FULL.search(message))
-        send(
-            "Raised",
-            message=message[:10_000],
-            traceback="".join(lines)[-100_000:],
-            is_out_of_memory=is_card_full or bool(_OUT_OF_MEMORY.search(message)),
-            is_card_full=is_card_full,
-        )
-        return False
-    return True
+        return namespace["outputs"] if request["wants_outputs"] else {}
+
+    return recorder.run(script)

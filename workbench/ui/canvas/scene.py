@@ -20,11 +20,6 @@ from workbench.views.text import last_lines
 _MOST_FINDINGS = 50
 _THUMBNAIL = (72, 34)
 _WORST_FIRST = ("nan", "inf", "zero", "empty")
-# A run's note names an argument, and the widget has a control instead.
-_MODE_REMEDIES = (
-    "With training=None, each submodule keeps its own mode.",
-    '"Training mode" is under Network.',
-)
 
 
 def _count(number: float, noun: str) -> str:
@@ -82,7 +77,7 @@ class Scene:
             if item in marks or any(x.id in self._rows for x in item.leaves)
         }
         paused = self._item(run.layers[-1]) if run.status == "stopped" else None
-        notes = (x.replace(*_MODE_REMEDIES) for x in run.notes if x != self.attempt.effect)
+        notes = (x for x in run.notes if x != self.attempt.effect)
         return state.Results(
             status=run.status,
             headline=rows.headline(self._record),

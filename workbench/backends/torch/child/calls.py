@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 _OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _NOBODYS = (os.path.dirname(torch.__file__) + os.sep, _OURS, "<frozen")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, complex)
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
@@ -104,11 +107,43 @@ def pattern_of(result: Any, names: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033 (Python 3.8 has no `cache`)
-def _owner(file: str) -> str:
-    is_standard = file.startswith(_STANDARD_LIBRARY) and "-packages" not in file
-    if is_standard or file.startswith(_NOBODYS):
+def owner_of(file: str) -> str:
+    """Return "user", "library", or "nobody" for Python's, PyTorch's and this folder's code."""
+    is_installed = bool(_INSTALLED.search(file))
+    if file.startswith(_NOBODYS) or (file.startswith(_STANDARD_LIBRARY) and not is_installed):
         return "nobody"
-    return "library" if "-packages" in file else "user"
+    return "library" if is_installed else "user"
+
+
+def dispatching(function: Any) -> Any:
+    """Return the function that has handed its call to a mode, which is said to be `function`.
+
+    PyTorch's Python functions pass themselves by name. If the user has bound that name to a
+    wrapper, the mode is handed that, and calling it would apply it a second time.
+    """
+    if type(function) is not FunctionType or owner_of(function.__code__.co_filename) != "user":
+        return function
+    frame: Any = sys._getframe(2)
+    if frame.f_code.co_name != "handle_torch_function":
+        return function
+    code = frame.f_back.f_code
+    if code.co_freevars or owner_of(code.co_filename) != "nobody":
+        return function
+    return FunctionType(code, frame.f_back.f_globals)
+
+
+def layout_of(tensor: Any) -> dict[str, list[int]]:
+    """Describe strides that are not contiguous, in terms that hold for any other sizes too."""
+    sizes, strides = tensor.shape, tensor.stride()
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    expanded = [axis for axis in order if sizes[axis] > 1 and not strides[axis]]
+    spaced, dense_stride = [], 1
+    for axis in (x for x in reversed(order) if sizes[x] > 1 and strides[x]):
+        if strides[axis] != dense_stride:
+            spaced.append(axis)
+        dense_stride = strides[axis] * sizes[axis]
+    layout = {"order": order, "expanded": expanded, "spaced": spaced}
+    return {key: axes for key, axes in layout.items() if axes}
 
 
 def caller(outermost: Any) -> tuple[str | None, int | None]:
@@ -117,7 +152,7 @@ def caller(outermost: Any) -> tuple[str | None, int | None]:
     found: tuple[str | None, int | None] = None, None
     while frame and frame is not outermost:
         file = frame.f_code.co_filename
-        owner = _owner(file)
+        owner = owner_of(file)
         if owner == "user":
             return file, frame.f_lineno
         if owner == "library" and not found[0]:

@@ -10,57 +10,67 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from . import calls, fusing
+from .loading import replaced
 from .taping import Taper
-
-# These choose a fused kernel only while no function mode is active.
-_FUSING = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
-
-
-def may_change_results(modules: dict[str, Any]) -> bool:
-    return any(isinstance(x, (*_FUSING, torch.jit.ScriptModule)) for x in modules.values())
 
 
 @contextlib.contextmanager
 def intercepted(taper: Taper, modules: dict[str, Any]) -> Iterator[None]:
-    """`modules` are the worker's own copies, by path. They stay wrapped afterwards."""
-    for path, module in modules.items():
-        _wrap(taper, path, module)
+    """Route the calls of `modules`, which are given by path, through `taper` inside the block."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_replaced(torch.autograd.Function, "apply", _applying(taper)))
+        fuser = fusing.Fusing(taper)
+        for kind in fusing.KINDS:
+            stack.enter_context(replaced(kind, "forward", fuser.forward_of(kind)))
+        for path, module in modules.items():
+            for name, method in _wrapped_methods(taper, path, module).items():
+                stack.enter_context(_shadowed(module, name, method))
+        stack.enter_context(replaced(torch.autograd.Function, "apply", _applying(taper)))
         for kind in (torch._C.ScriptMethod, torch._C.ScriptFunction):
-            stack.enter_context(_replaced(kind, "__call__", _scripted(taper, kind.__call__)))
+            stack.enter_context(replaced(kind, "__call__", _scripted(taper, kind.__call__)))
         stack.callback(setattr, taper, "is_paused", True)  # checkpointing calls modules again
         yield
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, replacement)
+def _shadowed(module: Any, name: str, method: Any) -> Iterator[None]:
+    """Go past `__setattr__`, which a scripted or a compiled module forwards elsewhere."""
+    attributes = vars(module)
+    own = attributes.get(name)
+    attributes[name] = method
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        del attributes[name]
+        if own is not None:
+            attributes[name] = own
 
 
-def _wrap(taper: Taper, path: str, module: Any) -> None:
-    """Around `forward`, so that the user's hooks run before and after it as they always do."""
+def _wrapped_methods(taper: Taper, path: str, module: Any) -> dict[str, Any]:
+    """Wrap `forward`, so that the user's hooks run before and after it as they always do."""
+    methods = {}
     if getattr(module, "has_uninitialized_params", bool)():
-        vars(module)["initialize_parameters"] = taper.paused()(module.initialize_parameters)
+        methods["initialize_parameters"] = taper.paused()(module.initialize_parameters)
     forward = getattr(module, "forward", None)  # a scripted ModuleList has none
     if not path or forward is None:
-        return
-    children = set(module._modules.keys())
-    is_torchs = getattr(forward, "__func__", None) is getattr(_torch_class(module), "forward", 0)
-    is_layer = is_torchs and (not children or isinstance(module, torch.nn.MultiheadAttention))
+        return methods
+    function = getattr(forward, "__func__", None)
+    is_torchs = function is getattr(_torch_class(module), "forward", 0) and _is_original(function)
+    is_leaf = not module._modules.keys() or isinstance(module, torch.nn.MultiheadAttention)
 
     @functools.wraps(forward)
     def recorded(*args: Any, **kwargs: Any) -> Any:
-        if is_layer:
+        if is_torchs and is_leaf:
             return taper.layer(path, facts_of(module), forward, args, kwargs)
         return taper.group(path, type(module).__name__, forward, args, kwargs)
 
-    vars(module)["forward"] = recorded
+    return {**methods, "forward": recorded}
+
+
+def _is_original(forward: Any) -> bool:
+    """A layer whose `forward` the user has replaced may compute anything, whatever its class."""
+    code = getattr(forward, "__code__", None)
+    return code is not None and calls.owner_of(code.co_filename) == "nobody"
 
 
 def _torch_class(module: Any) -> Any:
@@ -102,6 +112,7 @@ def _applying(taper: Taper) -> Any:
         if kind.__module__ == "torch.nn.modules._functions":  # it only carries a backward hook
             return taper.group(taper.path_here("hook"), "hook", forward, args, kwargs)
         label = kind.__name__
+        taper.has_asked_about_gradients = True  # a checkpoint has none unless its inputs need one
         return taper.group(taper.path_here(label), label, forward, args, kwargs, True)
 
     return classmethod(apply)
@@ -126,7 +137,7 @@ class _Operators(TorchDispatchMode):  # type: ignore[misc]
 
 def _scripted(taper: Taper, original: Any) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if taper.is_paused:
+        if not taper.is_listening():
             return original(*args, **kwargs)
         # Autograd takes charge of an operator's result only after the dispatcher has returned it.
         results: list[tuple[str, Any, str]] = []

@@ -2,79 +2,117 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .gradients import as_computed
 
-def weight(index: int) -> Any:
-    """Stands in a pickle for `Loader.weight`."""
+_LARGEST_CLONED = 1 << 20  # bytes of weights
 
 
-def given(name: str, dtype: str, order: list[int], requires_grad: bool) -> Any:
-    """Stands in a pickle for `Loader.given`."""
+class CannotCopy(Exception):
+    """The copy would not do what the model does. The kernel raises this as a WorkbenchError."""
+
+
+def tensor_at(index: int) -> Any:
+    """Stands in a pickle for `Loader.tensor_at`."""
 
 
 def script(saved: bytes, is_function: bool) -> Any:
-    module = torch.jit.load(io.BytesIO(saved), map_location="cpu")
-    return module.forward if is_function else module
+    """Stands in a pickle for `Loader.script`."""
 
 
 def same(thing: Any) -> Any:
     return thing
 
 
-def set_attributes(tensor: Any, state: tuple[dict[str, Any], Any]) -> None:
-    attributes, hooks = state
+def set_attributes(tensor: Any, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:
+    attributes, hooks, post_accumulate_hooks = state
     vars(tensor).update(attributes)
-    for hook in hooks if tensor.requires_grad else ():
-        tensor.register_hook(hook)
+    if tensor.requires_grad:
+        for hook in hooks:
+            tensor.register_hook(hook)
+        for hook in post_accumulate_hooks:
+            tensor.register_post_accumulate_grad_hook(hook)
 
 
 class Loader(pickle.Unpickler):
-    def __init__(self, data: dict[str, Any], weights: list[Any], options: dict[str, Any]) -> None:
+    """Unpickles a job, and rebuilds each of its tensors with the strides that it had."""
+
+    def __init__(self, data: dict[str, Any], held: list[Any], options: dict[str, Any]) -> None:
+        """`held` are the blocks of memory with weights in them. The others are in `data`."""
         super().__init__(io.BytesIO(data["model"].tobytes()))
-        self._data, self._weights, self._options = data, weights, options
-        self.inputs: dict[str, Any] = {}  # as the model gets them
-        self.input_leaves: dict[str, Any] = {}  # which collect their gradients
-        self.unchanged: dict[int, int] = {}  # for the id of a tensor, its index in the layouts
+        self._data, self._options = data, options
+        self._held = dict(zip(options["held_blocks"], held))
+        self._storages: dict[tuple[int, int], Any] = {}
+        self._first_views: dict[int, Any] = {}  # by family
+        self.tensors: dict[int, Any] = {}  # by their index among the layouts
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "workbench.backends.torch.child.loading":
-            return getattr(self, name) if name in ("weight", "given") else globals()[name]
+            return getattr(self, name, None) or globals()[name]
         if (module, name) == ("torch.storage", "_load_from_bytes"):  # as of a sparse tensor
-            return self._storage
+            return self._load_storage
         return super().find_class(module, name)
 
-    def _storage(self, saved: bytes) -> Any:
-        place = "cpu" if self._options["device"] == "cpu" else None
-        return torch.load(io.BytesIO(saved), place, weights_only=False)
+    def _load_storage(self, saved: bytes) -> Any:
+        return torch.load(io.BytesIO(saved), self._options["device"], weights_only=False)
 
-    def weight(self, index: int) -> Any:
-        layout, precision = self._options["layouts"][index], self._options["precision"]
-        dtype, shape = getattr(torch, layout["dtype"]), layout["shape"]
+    def script(self, saved: bytes, is_function: bool) -> Any:
+        module = torch.jit.load(io.BytesIO(saved), self._options["device"])
+        return module.forward if is_function else module
+
+    def tensor_at(self, index: int) -> Any:
+        layout = self._options["layouts"][index]
+        with torch.inference_mode(layout["is_inference"]):
+            tensor = self._view(layout)
+            if layout["is_parameter"]:
+                tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            tensor.requires_grad_(layout["requires_grad"])
+        self.tensors[index] = tensor if layout["is_leaf"] else as_computed(tensor)
+        return self.tensors[index]
+
+    def _view(self, layout: dict[str, Any]) -> Any:
+        dtype, shape, strides = getattr(torch, layout["dtype"]), layout["shape"], layout["strides"]
+        device = self._options["device"] or layout["device"]
+        if layout["stays_on_cpu"]:
+            device = "cpu"
         if layout["block"] is None:
-            tensor = torch.empty(shape, dtype=dtype)
-        else:
-            memory = self._weights[layout["block"]][layout["start"] : layout["end"]]
-            tensor = torch.frombuffer(memory, dtype=dtype).as_strided(shape, layout["strides"])
-        if precision and tensor.is_floating_point():
-            tensor = tensor.to(getattr(torch, precision))
-        tensor = tensor.to(self._options["device"]).detach()
-        if layout["is_parameter"]:
-            tensor = torch.nn.Parameter(tensor, requires_grad=False)
-        if tensor.dtype == dtype:
-            self.unchanged[id(tensor)] = index
-        return tensor.requires_grad_(layout["requires_grad"])
+            return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        offset, misalignment = divmod(layout["start"], dtype.itemsize)
+        storage = self._storage(layout["block"], misalignment, device)
+        # Views of one tensor share the counter by which autograd notices a change in place.
+        first = self._first_views.get(layout["family"])
+        if first is not None and first.dtype == dtype and first.untyped_storage() is storage:
+            return first.as_strided(shape, strides, offset).detach()
+        view = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
+        self._first_views[layout["family"]] = view
+        return view.detach()
 
-    def given(self, name: str, dtype: str, order: list[int], requires_grad: bool) -> Any:
-        values = torch.from_numpy(self._data[f"input {name}"])
-        device = "cpu" if name.endswith("batch_sizes") else self._options["device"]
-        leaf = torch.empty_permuted(values.shape, order, dtype=getattr(torch, dtype), device=device)
-        requires_grad |= "score" in self._options and leaf.is_floating_point()
-        self.input_leaves[name] = leaf.copy_(values).requires_grad_(requires_grad)
-        # A leaf that needs a gradient may not be changed in place, as by ReLU(inplace=True).
-        self.inputs[name] = leaf.clone() if requires_grad else leaf
-        return self.inputs[name]
+    def _storage(self, block: int, start: int, device: str) -> Any:
+        if (block, start) not in self._storages:
+            memory = self._held[block] if block in self._held else self._data[f"block {block}"]
+            flat = torch.frombuffer(memory, dtype=torch.uint8, offset=start)
+            # Only memory that PyTorch has allocated can be resized, as an observer's buffers are.
+            is_cloned = block not in self._held or len(memory) <= _LARGEST_CLONED
+            self._storages[block, start] = flat.to(device, copy=is_cloned).untyped_storage()
+        return self._storages[block, start]
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    """Set an attribute of a class, a module or an object for the length of the block."""
+    own = dict.fromkeys([name] if name in vars(owner) else [], vars(owner).get(name))
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, own[name])
+        else:
+            delattr(owner, name)

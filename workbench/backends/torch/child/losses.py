@@ -37,35 +37,53 @@ def prediction(outputs: list[tuple[str, Any]], loss: str) -> Any:
     return named.get("logits", outputs[0][1])
 
 
-def by_name(loss: str, y: Any, target: Any, ending: str) -> Any:
-    """`ending` is the call that made `y`, which may have made probabilities of it already."""
-    if loss == "cross_entropy" and target.shape != y.shape:
-        if target.shape == y.shape[:-1] and y.dim() > 2:
+def reads_probabilities(loss: str, ending: str) -> bool:
+    """Say whether `loss` takes an output that the call `ending` has made as probabilities.
+
+    Cross-entropy never does, since `F.cross_entropy` applies its softmax whatever it is given.
+    """
+    endings = {"binary_cross_entropy": ("sigmoid", "softmax"), "kl": ("softmax",)}
+    return ending in endings.get(loss, ())
+
+
+def note_on(loss: str, ending: str) -> str:
+    """Say how `loss` reads an output that the call `ending` has made, where that may surprise."""
+    if reads_probabilities(loss, ending):
+        return f"The loss takes the output as probabilities, since it is a {ending}."
+    if loss == "cross_entropy" and ending == "softmax":
+        return (
+            "The softmax is applied twice: the model ends in one, and F.cross_entropy applies its "
+            "own. Give it the scores instead."
+        )
+    return ""
+
+
+def by_name(loss: str, y: Any, target: Any, ending: str, fits_target: bool) -> Any:
+    """Compute the `loss` of the output `y`, which the call `ending` has made.
+
+    With `fits_target`, the target was no tensor, and gets the axes of size 1 that `y` has.
+    """
+    if loss == "cross_entropy" and (target.shape != y.shape or not target.is_floating_point()):
+        has_classes_second = target.shape == y.shape[:1] + y.shape[2:]
+        if not has_classes_second and target.shape == y.shape[:-1] and y.dim() > 2:
             y, target = y.flatten(0, -2), target.flatten()
-        if target.is_floating_point():
-            target = _whole(target)
-        if ending == "softmax":
-            return F.nll_loss(_logarithm(y), target.long())
-        return F.cross_entropy(y, target.long())
+        if target.shape != y.shape:
+            return F.cross_entropy(y, _whole(target).long())
     # Autocast computes a loss in float32, so the target must not be rounded first.
     is_lowered = torch.is_autocast_enabled(y.device.type) and y.element_size() < 4
     target = target.to(torch.float32 if is_lowered else y.dtype)
-    if target.shape != y.shape:
+    if fits_target and target.shape != y.shape:
         if [x for x in target.shape if x != 1] != [x for x in y.shape if x != 1]:
             raise ValueError(
                 f"The output has shape {tuple(y.shape)}, and the target {tuple(target.shape)}. "
                 f'For loss="{loss}" they must be alike.'
             )
         target = target.reshape(y.shape)
-    if loss == "binary_cross_entropy":
-        if ending == "sigmoid":
-            return F.binary_cross_entropy(y, target)
+    if loss == "binary_cross_entropy" and not reads_probabilities(loss, ending):
         return F.binary_cross_entropy_with_logits(y, target)
-    if loss in ("cross_entropy", "kl"):
-        logarithms = _logarithm(y) if ending == "softmax" else y.log_softmax(-1)
-        if loss == "kl":
-            return F.kl_div(logarithms, target, reduction="none").sum(-1).mean()
-        return -(logarithms * target).sum(-1).mean()
+    if loss == "kl":
+        logarithms = _logarithm(y) if reads_probabilities(loss, ending) else y.log_softmax(-1)
+        return F.kl_div(logarithms, target, reduction="none").sum(-1).mean()
     return getattr(torch.nn, CLASSES[loss])()(y, target)
 
 
@@ -74,6 +92,6 @@ def _logarithm(probabilities: Any) -> Any:
 
 
 def _whole(target: Any) -> Any:
-    if not torch.equal(target, target.round()):
+    if target.is_floating_point() and not torch.equal(target, target.round()):
         raise ValueError('For loss="cross_entropy" the target must hold the numbers of classes.')
     return target

@@ -19,8 +19,9 @@ class WrongPatch(Exception):
 class Patches:
     """`fields` has, for each name, whether it is for every call of a module."""
 
-    def __init__(self, fields: dict[str, bool], data: dict[str, Any]) -> None:
-        self._fields, self._data = fields, data
+    def __init__(self, fields: dict[str, bool], data: dict[str, Any], backward: bool) -> None:
+        self._fields, self._data, self._backward = fields, data, backward
+        self.changes = 0  # how often a patch has made a difference
 
     def __bool__(self) -> bool:
         return bool(self._fields)
@@ -31,16 +32,21 @@ class Patches:
         return of_first_call if self._fields.get(of_first_call or "") else None
 
     def applied(self, key: str, x: Any, declare: Callable[[Any], Any] = lambda x: x) -> Any:
-        """A new tensor, laid out like `x`. `declare` is shown each constant before its use."""
-        pickled = self._data.get(f"patch function {key}")
-        if pickled is None:
+        """Return a new tensor that is laid out like `x`, or `x` if the patch changes nothing.
+
+        `declare` is shown each constant before its use.
+        """
+        function, keeps_gradient = self._data.get(f"patch function {key}"), False
+        if function is None:
             value = self._data[f"patch value {key}"]
         else:
             with _unseen():
-                function = pickle.loads(pickled.tobytes())
+                function = function if callable(function) else pickle.loads(function.tobytes())
             argument = x.clone()
             value = function(argument)
             value = argument if value is None else value  # it has changed that in place
+            with _unseen():
+                keeps_gradient = value is argument and self._backward and not argument._version
         if not isinstance(value, torch.Tensor):
             value = declare(_constant(key, value, x))
         elif (value.dtype, value.device) != (x.dtype, x.device):
@@ -50,6 +56,12 @@ class Patches:
         for given in (value, where):
             _check_shape(key, tuple(given.shape), tuple(x.shape))
         y = torch.where(declare(where), value, x)
+        with _unseen():
+            is_same = bool(((y == x) | (y.isnan() & x.isnan())).all())
+            # A copy would lose what else shares the memory of `x`.
+            if is_same and (keeps_gradient or not self._backward):
+                return x
+        self.changes += 1
         # A later `view` may count on the layout.
         return y if x.is_contiguous() == y.is_contiguous() else x.clone().copy_(y)
 

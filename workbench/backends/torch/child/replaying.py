@@ -10,9 +10,9 @@ from .reporting import Reporter
 
 
 class Replay(Reporter):
-    def __init__(self, tools: dict[str, Any]) -> None:
-        super().__init__(tools)
-        self.patches = Patches({}, tools["data"])
+    def __init__(self, tools: dict[str, Any], backward: bool) -> None:
+        super().__init__(tools, backward)
+        self.patches = Patches({}, tools["data"], backward)
 
     def begin(self, step: str) -> None:
         self.enter(step)

@@ -1,100 +1,277 @@
-"""One pass over a user's model: taped, or exactly as PyTorch would run it."""
+"""One pass over a user's model: taped, or plain, which is exactly as PyTorch would run it.
+
+A job is a dict of the model, its `arguments` and `keywords`, the `loss` with its `targets`, and the
+`inputs`, which are the tensors among those arguments and targets, by name.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import random
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from . import interception, losses, registries, reporting
-from .loading import Loader
+from . import context, interception, losses, registries, reporting
+from .gradients import as_computed, leaves_behind
+from .loading import CannotCopy, Loader, replaced
 from .on_cpu import OnCpu
 from .patching import Patches
-from .structures import joined, named_outputs, reachable, tensors_in
+from .structures import (
+    joined,
+    named_outputs,
+    reachable,
+    tensors_of,
+    with_substitutes,
+    without_compiled,
+)
 from .taping import Stop, Taper
-
-_GLOBAL_HOOKS = torch.nn.modules.module
 
 
 def main(tools: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the outputs of an untaped pass, by their places."""
-    torch.set_grad_enabled(True)
-    torch.set_default_dtype(getattr(torch, options["default_dtype"]))
-    torch.set_float32_matmul_precision(options["matmul_precision"])
-    torch.empty(0, device=options["device"])  # so that a missing GPU is blamed on no layer
+    """Load a copy of the job in a worker, and make one pass over it."""
+    torch.empty(0, device=options["device"] or "cpu")  # so that a missing GPU is blamed on no layer
     loader = Loader(tools["data"], tools["weights"](), options)
-    job = loader.load()
-    for name, hooks in job["global_hooks"].items():
-        setattr(_GLOBAL_HOOKS, name, hooks)
-    if "score" in options:
-        number, place = options["score"]
-        job["loss"] = lambda result, *_: named_outputs(result)[number][1].flatten()[place]
-    registries.restore(job["registered"])
-    found = reachable(job["model"])
-    modules = _placed(found, options)
-    overridden = _set_modes(found, modules, options["training"])
-    for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(options["seed"] % 2**32 if seed is np.random.seed else options["seed"])
-    torch.set_grad_enabled(options["tracks_gradients"])
-
-    taper = Taper(reporting.Reporter(tools), options, Patches(options["patches"], tools["data"]))
-    for name, tensor in loader.inputs.items():
-        taper.add_leaf(name, tensor, is_in_kernel=True)
-    taper.leaves.update(loader.input_leaves)
-    weights, aliases = _add_weights(taper, loader, found + reachable(job["loss"], "loss"))
-    if not options["is_taped"]:
-        tools["send"]("Loaded")
-        return _untaped(taper.reporter, job, options, taper.leaves)
-    tools["send"](
-        "Loaded",
-        weights=weights,
-        named=list(taper.leaves.keys() - loader.inputs.keys()),
-        aliases=aliases,
-        overridden=overridden,
-        needs_untaped_pass=interception.may_change_results(modules),
-    )
-    _patch_givens(taper, loader, aliases)
     try:
-        _taped(taper, job, modules, options)
-    except Stop:
-        tools["stop"]()
-    return {}
+        job = loader.load()
+    except Exception as error:  # unpickling runs the user's code, which may raise anything
+        if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+            raise
+        reason = f"{type(error).__name__}: {error}".rstrip(".")
+        raise CannotCopy(f"The worker could not rebuild the model ({reason}).") from error
+    registries.restore(job["registered"])
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in job["library_changes"]:
+            stack.enter_context(replaced(owner, name, value))
+        for index in options["cut_off"]:
+            loader.tensors[index].register_hook(_refuse_gradient)
+        return Pass(job, loader.tensors, tools, options).run()
 
 
-def _placed(found: list[tuple[str, Any]], options: dict[str, Any]) -> dict[str, Any]:
-    """The modules that get steps, by path. A module's own are only those that it has registered."""
+def _refuse_gradient(_: Any) -> None:
+    raise CannotCopy(
+        "The gradient goes back through a tensor that was computed from the model's weights before "
+        "this call, and that history cannot be copied to another process."
+    )
+
+
+class Pass:
+    def __init__(
+        self,
+        job: dict[str, Any],
+        tensors: dict[int, Any],
+        tools: dict[str, Any],
+        options: dict[str, Any],
+        protect: Callable[[Any], None] | None = None,
+    ) -> None:
+        """`tensors` are those whose values the kernel has, by their index among its layouts.
+
+        `protect` is given if the job is the user's own, and no copy. It is shown every other tensor
+        before the pass can change its values or its gradient.
+        """
+        self._job, self._tensors, self._tools, self._options = dict(job), tensors, tools, options
+        self._protect, self._is_copy = protect or (lambda _: None), protect is None
+        self._reporter = reporting.Reporter(tools, options["backward"])
+        self._send = tools["send"]
+        self._patches = Patches(options["patches"], tools["data"], options["backward"])
+        if "score" in options:
+            number, place = options["score"]
+            self._job["loss"] = lambda result, *_: named_outputs(result)[number][1].flatten()[place]
+
+    def run(self) -> dict[str, Any]:
+        """Return the outputs of a plain pass, by their places. A taped one sends its own."""
+        options, job = self._options, self._job
+        found = reachable(job["model"])
+        modules = _modules_by_path(found)
+        indices = self._cast_and_move(found)
+        for path, root in found if options["training"] is not None else ():
+            if path in modules and modules[path] is root:
+                root.train(options["training"])
+        with context.applied(options["context"], options["seed"]), self._cleaning_up():
+            taper = Taper(self._reporter, options, self._patches, self._protect)
+            found += reachable(job["loss"], "loss")
+            added = self._add_inputs(taper, found)
+            weights, aliases = _add_weights(taper, indices, found)
+            for name, tensor in taper.leaves.items():
+                if not tensor.is_leaf:
+                    self._reporter.follow_gradient(name, tensor, None)
+            named = list(taper.leaves.keys() - job["inputs"].keys())
+            self._send(
+                "Loaded", weights=weights, named=named, aliases=aliases, added_gradients=added
+            )
+            if not options["is_taped"]:
+                return self._plain(taper.leaves)
+            self._patch_givens(taper, aliases)
+            try:
+                self._taped(taper, modules)
+            except Stop:
+                self._tools["stop"]()
+        return {}
+
+    @contextlib.contextmanager
+    def _cleaning_up(self) -> Iterator[None]:
+        try:
+            if "score" in self._options:  # cuDNN's RNN has no backward pass in evaluation mode
+                torch.backends.cudnn.enabled = False
+            yield
+        finally:
+            self._reporter.remove_hooks()
+            torch.clear_autocast_cache()  # an enclosing block would go on with this pass's casts
+
+    def _cast_and_move(self, found: list[tuple[str, Any]]) -> dict[int, int]:
+        """Apply `dtype=` and `device=`. Return the index of each tensor that keeps its values."""
+        device, precision = self._options["device"], self._options["precision"]
+        dtype = precision and getattr(torch, precision)
+        unchanged = {}
+        for index, tensor in self._tensors.items():
+            is_cast = dtype and tensor.is_floating_point() and tensor.dtype != dtype
+            place = None if self._options["layouts"][index]["stays_on_cpu"] else device
+            if is_cast or (place and tensor.device != torch.device(place)):
+                tensor.data = tensor.data.to(place, dtype if is_cast else None)
+            if not is_cast:
+                unchanged[id(tensor)] = index
+        for _, root in found if dtype or device else ():
+            if isinstance(root, torch.nn.Module):  # for scripted and lazy modules
+                root.to(device, dtype)
+        return unchanged
+
+    def _add_inputs(self, taper: Taper, found: list[tuple[str, Any]]) -> list[str]:
+        """Name the inputs on the tape. Return those that need a gradient only for our sake.
+
+        If nothing else needs one, the inputs' gradients are what `backward=True` has asked for.
+        """
+        job, options = self._job, self._options
+        held = (*job["inputs"].values(), *(x for _, y in found for x in tensors_of(y)))
+        is_asked_for = not any(x.requires_grad for x in held)
+        added = [name for name in options["float_inputs"] if not job["inputs"][name].requires_grad]
+        if not options["backward"] or not (is_asked_for or options["adds_gradients"]):
+            added = []
+        substitutes = {id(job["inputs"][x]): as_computed(job["inputs"][x]) for x in added}
+        for key in ("arguments", "keywords") if added else ():
+            job[key] = with_substitutes(job[key], substitutes)
+        for name, tensor in job["inputs"].items():
+            taper.add_leaf(name, substitutes.get(id(tensor), tensor), is_in_kernel=True)
+        return [] if is_asked_for else added
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _patch_givens(self, taper: Taper, aliases: dict[str, str]) -> None:
+        """Patch inputs and weights in place. They are copies, or else are put back afterwards."""
+        for key in filter(self._patches.key_for, (*taper.leaves, *aliases)):
+            name = aliases.get(key, key)
+            tensor = taper.leaves[name]
+            patched = self._patches.applied(key, tensor)
+            if 0 in tensor.stride():  # expanded, so it has no room for them
+                tensor.data = patched
+            else:
+                tensor.copy_(patched)
+            self._send("Patched", value=name, key=key)
+            self._reporter.keep("parameter", name, tensor)
+
+    @contextlib.contextmanager
+    def _forward_modes(self, taper: Taper | None = None) -> Iterator[None]:
+        options = self._options
+        with contextlib.ExitStack() as stack:
+            if options["autocast"]:
+                dtype = getattr(torch, options["autocast"])
+                stack.enter_context(torch.autocast(options["device_types"][0], dtype))
+            if taper:
+                stack.enter_context(taper)
+            if options["redirects_cuda"]:
+                stack.enter_context(OnCpu())
+            yield
+
+    def _named_loss(self, ending: str) -> Any:
+        options = {"ending": ending, "fits_target": self._options["fits_target"]}
+        return functools.partial(losses.by_name, self._job["loss"], **options)
+
+    def _plain(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        job, ending = self._job, self._options["ending"]
+        loss, targets = job["loss"], job["targets"]
+        with self._forward_modes():
+            result = job["model"](*job["arguments"], **job["keywords"])
+            outputs = named_outputs(result)
+            arrays = {str(place): _copied(y) for place, (_, y) in enumerate(outputs)}
+            key = _chosen_output(job, outputs)
+            if key is not None:
+                objectives = [dict(outputs)[key]]
+            elif isinstance(loss, str):
+                objectives = [self._named_loss(ending)(losses.prediction(outputs, loss), *targets)]
+            elif loss is not None:
+                objectives = [_checked(loss(result, *targets))]
+            else:
+                objectives = [y for _, y in outputs]
+        places = {name: str(place) for place, (name, _) in enumerate(outputs)}
+        self._send("DeclaredOutputs", outputs=list(places.items()), read_by_python=[])
+        if key is not None or loss is not None:
+            place = str(len(arrays)) if key is None else places[key]
+            arrays[place] = _copied(objectives[0])
+            self._send("DeclaredLoss", name=place, output=key, ending=ending)
+        self._backward(objectives, leaves)
+        return arrays
+
+    def _taped(self, taper: Taper, modules: dict[str, Any]) -> None:
+        job = self._job
+        loss, targets = job["loss"], job["targets"]
+        with interception.intercepted(taper, modules), self._forward_modes(taper):
+            taper.outermost = sys._getframe()
+            result = job["model"](*job["arguments"], **job["keywords"])
+            with taper.paused():
+                taper.close_abandoned()
+                outputs = named_outputs(result)
+                values = [(key, taper.name_of(y, "output")) for key, y in outputs]
+                self._send(
+                    "DeclaredOutputs",
+                    outputs=values,
+                    read_by_python=sorted(taper.read_by_python),
+                    has_asked_about_gradients=taper.has_asked_about_gradients,
+                )
+                key = _chosen_output(job, outputs)
+            ending = note = ""
+            if key is not None:
+                value = dict(outputs)[key]
+            elif isinstance(loss, str):
+                y = losses.prediction(outputs, loss)
+                ending = taper.functions.get(taper.names.of(y) or "", "").lower()
+                kind, note = losses.CLASSES[loss], losses.note_on(loss, ending)
+                facts = {"label": kind, "class": kind, "settings": {}, "own": {}}
+                value = taper.layer("loss", facts, self._named_loss(ending), (y, targets[0]), {})
+            elif loss is not None:
+                value = _checked(taper.group("loss", "loss", loss, (result, *targets), {}))
+            else:
+                value = None
+        if value is not None:
+            name = dict(values)[key] if key is not None else taper.name_of(value, "loss")
+            self._send("DeclaredLoss", name=name, output=key, ending=ending, note=note)
+        self._backward([y for _, y in outputs] if value is None else [value], taper.leaves)
+
+    def _backward(self, objectives: list[Any], leaves: dict[str, Any]) -> None:
+        if not self._options["backward"]:
+            return
+        for leaf in () if self._is_copy else leaves_behind(objectives):
+            self._protect(leaf)
+        # The user may yet differentiate an earlier graph that this one leads into.
+        self._reporter.backward(objectives, leaves, retain_graph=not self._is_copy)
+
+
+def _modules_by_path(found: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the modules that get steps. A module's own are only those that it has registered."""
     roots = [(path, x) for path, x in found if isinstance(x, torch.nn.Module)]
     modules: dict[str, Any] = {}
     seen: set[Any] = set()
     for path, root in roots[:1] if roots and roots[0][0] == "" else roots:
-        precision = options["precision"] and getattr(torch, options["precision"])
-        if precision or options["device"] != "cpu":  # for scripted and lazy modules
-            root.to(options["device"], precision)
-        modules.update(root.named_modules(seen, path))
+        modules.update((without_compiled(name), x) for name, x in root.named_modules(seen, path))
     return modules
 
 
-def _set_modes(
-    found: list[tuple[str, Any]], modules: dict[str, Any], training: bool | None
-) -> list[str]:
-    """Returns the paths of the modules whose mode that changed."""
-    if training is None:
-        return []
-    before = {path: getattr(x, "training", None) for path, x in modules.items()}
-    for path, root in found:
-        if path in modules and modules[path] is root:
-            root.train(training)
-    return [path for path, x in modules.items() if getattr(x, "training", None) != before[path]]
-
-
 def _add_weights(
-    taper: Taper, loader: Loader, found: list[tuple[str, Any]]
+    taper: Taper, indices: dict[int, int], found: list[tuple[str, Any]]
 ) -> tuple[dict[str, int], dict[str, str]]:
-    """Returns where the kernel has each, and the other names of those that are shared."""
+    """Name the weights on the tape.
+
+    Return the index at which the kernel has each, and the other names of those that are shared.
+    """
     registered, others = [], []
     for path, thing in found:
         if isinstance(thing, torch.nn.Module):
@@ -106,41 +283,17 @@ def _add_weights(
             others.append((f"{path}_tensor" if is_taken else path, thing))
     weights, aliases = {}, {}
     for path, tensor in registered + others:
-        first = taper.names.of(tensor)
-        if first:
-            aliases[path] = first
+        if first := taper.names.of(tensor):
+            aliases[without_compiled(path)] = first
             continue
-        name = taper.add_leaf(path, tensor, id(tensor) in loader.unchanged)
-        if id(tensor) in loader.unchanged:
-            weights[name] = loader.unchanged[id(tensor)]
+        name = taper.add_leaf(without_compiled(path), tensor, id(tensor) in indices)
+        if id(tensor) in indices:
+            weights[name] = indices[id(tensor)]
     return weights, aliases
 
 
-@torch.no_grad()  # type: ignore[untyped-decorator]
-def _patch_givens(taper: Taper, loader: Loader, aliases: dict[str, str]) -> None:
-    """In place, since the inputs and the weights are this pass's own copies."""
-    for key in (*taper.leaves, *aliases):
-        if taper.patches.key_for(key):
-            name = aliases.get(key, key)
-            tensor = loader.inputs.get(name, taper.leaves[name])
-            tensor.copy_(taper.patches.applied(key, tensor))
-            taper.reporter.send("Patched", value=name, key=key)
-            taper.reporter.keep("parameter", name, tensor)
-
-
-def _autocast(options: dict[str, Any]) -> Any:
-    if not options["autocast"]:
-        return contextlib.nullcontext()
-    device = torch.device(options["device"]).type
-    return torch.autocast(device, getattr(torch, options["autocast"]))
-
-
-def _redirected(options: dict[str, Any]) -> Any:
-    return OnCpu() if options["redirects_cuda"] else contextlib.nullcontext()
-
-
 def _chosen_output(job: dict[str, Any], outputs: list[tuple[str, Any]]) -> str | None:
-    """The one that is the loss, if none is computed from them."""
+    """Return the key of the output that is the loss, if none is computed from them."""
     loss = job["loss"]
     if loss is None:
         return losses.own_loss(outputs)
@@ -157,67 +310,6 @@ def _checked(loss: Any) -> Any:
     return loss
 
 
-def _untaped(
-    reporter: reporting.Reporter,
-    job: dict[str, Any],
-    options: dict[str, Any],
-    leaves: dict[str, Any],
-) -> dict[str, Any]:
-    loss, targets = job["loss"], job["targets"]
-    with _autocast(options), _redirected(options):
-        result = job["model"](*job["arguments"], **job["keywords"])
-        outputs = named_outputs(result)
-        arrays = {str(place): reporting.array_of(y).copy() for place, (_, y) in enumerate(outputs)}
-        key = _chosen_output(job, outputs)
-        if key is not None:
-            objectives = [dict(outputs)[key]]
-        elif isinstance(loss, str):
-            y = losses.prediction(outputs, loss)
-            objectives = [losses.by_name(loss, y, targets[0], options["ending"])]
-        elif loss is not None:
-            objectives = [_checked(loss(result, *targets))]
-        else:
-            objectives = [y for _, y in outputs]
-    places = {name: str(place) for place, (name, _) in enumerate(outputs)}
-    reporter.send("DeclaredOutputs", outputs=list(places.items()), read_by_python=[])
-    if key is not None or loss is not None:
-        place = str(len(arrays)) if key is None else places[key]
-        arrays[place] = reporting.array_of(objectives[0])
-        reporter.send("DeclaredLoss", name=place, output=key, ending=options["ending"])
-    if options["backward"]:
-        reporter.backward(objectives, leaves if options["has_tape_failed"] else {})
-    return arrays
-
-
-def _taped(
-    taper: Taper, job: dict[str, Any], modules: dict[str, Any], options: dict[str, Any]
-) -> None:
-    loss, targets, send = job["loss"], job["targets"], taper.reporter.send
-    with interception.intercepted(taper, modules), _autocast(options), taper, _redirected(options):
-        result = job["model"](*job["arguments"], **job["keywords"])
-        with taper.paused():
-            taper.close_abandoned()
-            outputs = named_outputs(result)
-            values = [(key, taper.name_of(y, "output")) for key, y in outputs]
-            send("DeclaredOutputs", outputs=values, read_by_python=sorted(taper.read_by_python))
-            key = _chosen_output(job, outputs)
-        ending = ""
-        if key is not None:
-            value = dict(outputs)[key]
-        elif isinstance(loss, str):
-            y = losses.prediction(outputs, loss)
-            ending = taper.functions.get(taper.names.of(y) or "", "").lower()
-            kind = losses.CLASSES[loss]
-            facts = {"label": kind, "class": kind, "settings": {}, "own": {}}
-            compute = functools.partial(losses.by_name, loss, ending=ending)
-            value = taper.layer("loss", facts, compute, (y, targets[0]), {})
-        elif loss is not None:
-            value = _checked(taper.group("loss", "loss", loss, (result, *targets), {}))
-        else:
-            value = None
-    if value is not None:
-        name = dict(values)[key] if key is not None else taper.name_of(value, "loss")
-        send("DeclaredLoss", name=name, output=key, ending=ending)
-    if options["backward"]:
-        objectives = [y for _, y in outputs] if value is None else tensors_in(value)
-        taper.reporter.backward(objectives, taper.leaves)
+def _copied(tensor: Any) -> Any:
+    """A loss function or a hook may yet change it in place."""
+    return reporting.array_of(tensor, copy=True)

@@ -13,6 +13,9 @@ from typing import Any
 
 import torch
 
+from .calls import owner_of
+
+COMPILED = "_orig_mod"  # the attribute in which torch.compile holds a module
 _DEEPEST = 8
 _LEAVES = (str, bytes, int, float, type, ModuleType, type(None))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
@@ -20,6 +23,11 @@ _MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 
 def joined(*parts: object) -> str:
     return ".".join(str(part) for part in parts if part != "")
+
+
+def without_compiled(path: str) -> str:
+    """Return the path that a part of a compiled module would have if it were not compiled."""
+    return ".".join(part for part in path.split(".") if part != COMPILED)
 
 
 def _members(thing: Any) -> Iterable[tuple[Any, Any]]:
@@ -50,7 +58,22 @@ def with_tensors(thing: Any, tensors: Iterator[Any]) -> Any:
         return next(tensors)
     if not tensors_in(thing):
         return thing
-    members = {key: with_tensors(item, tensors) for key, item in _members(thing)}
+    return _rebuilt(thing, {key: with_tensors(item, tensors) for key, item in _members(thing)})
+
+
+def with_substitutes(thing: Any, substitutes: dict[int, Any], depth: int = _DEEPEST) -> Any:
+    """Return `thing` with the tensors that have these ids replaced, in objects of any class too.
+
+    Only what holds such a tensor is copied.
+    """
+    if isinstance(thing, (torch.Tensor, torch.nn.Module, *_LEAVES)) or not depth:
+        return substitutes.get(id(thing), thing)
+    old = dict(_members(thing) or getattr(thing, "__dict__", {}))
+    new = {key: with_substitutes(item, substitutes, depth - 1) for key, item in old.items()}
+    return thing if all(new[key] is old[key] for key in old) else _rebuilt(thing, new)
+
+
+def _rebuilt(thing: Any, members: dict[Any, Any]) -> Any:
     if isinstance(thing, (tuple, list)):
         return getattr(thing, "_make", type(thing))(list(members.values()))
     twin = copy.copy(thing)
@@ -89,6 +112,29 @@ def reachable(root: Any, name: str = "") -> list[tuple[str, Any]]:
     return found
 
 
+def modules_in(root: Any) -> list[Any]:
+    """Return every module that a model or a function holds, with their submodules."""
+    outermost = (x for _, x in reachable(root) if isinstance(x, torch.nn.Module))
+    return [module for x in outermost for module in x.modules()]
+
+
+def tensors_held_by(root: Any) -> Iterator[Any]:
+    """Yield every tensor that a model or a function holds, some of them more than once."""
+    if isinstance(root, torch.nn.Module):  # so that the first few come without a search
+        yield from root.parameters()
+    for _, thing in reachable(root):
+        yield from tensors_of(thing)
+
+
+def tensors_of(found: Any) -> Iterator[Any]:
+    """Yield the tensor that `reachable` has found, or the registered ones of the module."""
+    if isinstance(found, torch.nn.Module):
+        yield from found.parameters()
+        yield from found.buffers()
+    else:
+        yield found
+
+
 def _parts(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(thing, torch.Tensor):
         return
@@ -117,7 +163,7 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
         with contextlib.suppress(ValueError):  # not assigned yet
             yield name, cell.cell_contents
     yield from zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
-    if "-packages" not in code.co_filename:
+    if owner_of(code.co_filename) == "user":
         names = (name for name in _names_in(code) if name in function.__globals__)
         yield from ((name, function.__globals__[name]) for name in names)
 

@@ -10,7 +10,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -35,6 +34,7 @@ _QUERIES = frozenset(
     __index__ __repr__ __format__ __array__ __hash__ __contains__ __set__ __deepcopy__
     __reduce_ex__ _set_grad_enabled""".split()
 )
+_ABOUT_GRADIENTS = ("requires_grad", "grad_fn", "is_leaf", "grad")
 _unseen = torch._C.DisableTorchFunction  # around our own use of tensors
 
 
@@ -43,17 +43,27 @@ class Stop(BaseException):
 
 
 class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, reporter: Reporter, options: dict[str, Any], patches: Patches) -> None:
+    def __init__(
+        self,
+        reporter: Reporter,
+        options: dict[str, Any],
+        patches: Patches,
+        on_leaf: Callable[[Any], None],
+    ) -> None:
+        """`on_leaf` is shown each tensor that enters from outside, before any call reads it."""
         super().__init__()
+        self._on_leaf, self._backward = on_leaf, options["backward"]
         self.reporter, self.patches, self.names = reporter, patches, Names()
         self.leaves: dict[str, Any] = {}  # what enters from outside: inputs, weights and constants
         self.read_by_python: set[str] = set()
         self.functions: dict[str, str] = {}  # by value, the label of the call that computed it
         self.is_paused = False
+        self.has_asked_about_gradients = False  # so the model may act on which tensors need one
         self.late_gradients: list[tuple[str, Any, str]] | None = None  # see `interception.py`
         self._until, self._symptoms = options["until"], options["until_symptoms"]
         self._tracks_gradients = torch.is_grad_enabled()
-        self._device = torch.device(options["device"]).type
+        self._device_types = options["device_types"]  # the CPU comes last
+        self._accelerators = [getattr(torch, x) for x in options["device_types"] if x != "cpu"]
         self._unsent: set[str] = set()  # leaves whose values the kernel does not have
         self._scope: list[str] = []
         self._layer: str | None = None  # the layer of torch.nn that is running
@@ -62,14 +72,11 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._count = 0
         self._seconds = 0.0  # in PyTorch's own calls
         self._overhead = 0.0  # in recording them
-        self._outermost: Any = None
+        self.outermost: Any = None  # the frame that calls the model
         self._thread = threading.get_ident()  # a mode sees no other thread's calls
 
-    def __enter__(self) -> Any:
-        self._outermost = sys._getframe(1)
-        return super().__enter__()
-
     def add_leaf(self, stem: str, tensor: Any, is_in_kernel: bool) -> str:
+        self._on_leaf(tensor)
         name = self.names.fresh(stem)
         self.names.give(tensor, name)
         if not is_in_kernel:
@@ -81,6 +88,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        function = calls.dispatching(function)
         name = getattr(function, "__name__", "")
         if self.is_paused:
             return function(*args, **kwargs)
@@ -90,6 +98,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **kwargs)
         if name == "__get__" and not isinstance(result := function(*args), torch.Tensor):
             self._note_read(args)
+            self.has_asked_about_gradients |= calls.label_of(function) in _ABOUT_GRADIENTS
             return result
         return self.call(function, args, kwargs)
 
@@ -128,12 +137,13 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             result = None if result is None else made
         with self._recording():
             self._finish(step, label, made, seconds, written)
+            self._pass_on_function(step, label, args)
             if not tensors_in(result):
                 self._note_read(args)
         return result
 
     def _patched_call(self, step: str, result: Any, written: list[Any]) -> Any:
-        if self.late_gradients is not None and self._tracks_gradients:
+        if self.late_gradients is not None and self._backward:
             raise WrongPatch(
                 f'"{step}" is inside TorchScript, where a patch has no gradient. Patch the '
                 "scripted module's result, or run without backward=True."
@@ -191,13 +201,13 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         was_paused, self.is_paused = self.is_paused, False
         is_on = self in torch.overrides._get_current_function_mode_stack()
         if not is_on:
-            super().__enter__()
+            self.__enter__()
         try:
             yield
         finally:
             self.is_paused = was_paused
             if not is_on:
-                super().__exit__(None, None, None)
+                self.__exit__(None, None, None)
 
     def _call_in_layer(self, step: str, function: Any, args: Any, kwargs: Any) -> Any:
         with self._recording():
@@ -248,7 +258,13 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 self._send_identity(step, results)
         with self._recording():
             self._finish(step, facts["class"], results, seconds, written)
+            self._pass_on_function(step, facts["class"].lower(), args)
         return result
+
+    def _pass_on_function(self, step: str, label: str, args: Any) -> None:
+        """A sigmoid's result is still one after a `squeeze`."""
+        if label in _KEEP_VALUES and args:
+            self.functions[step] = self.functions.get(self.names.of(args[0]) or "", "")
 
     def group(
         self,
@@ -294,10 +310,22 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def path_here(self, name: str) -> str:
         return joined(*self._scope[-1:], name)
 
+    def is_listening(self) -> bool:
+        if self.is_paused or threading.get_ident() != self._thread:
+            return False
+        return not torch._C._are_functorch_transforms_active()
+
     def _is_looking_away(self) -> bool:
-        if self.is_paused or self._layer or threading.get_ident() != self._thread:
-            return True
-        return torch._C._are_functorch_transforms_active()
+        return bool(self._layer) or not self.is_listening()
+
+    def correct(self, tensor: Any, true: Any) -> None:
+        """Give `tensor`, which a step has made, its values and strides when nothing is taped."""
+        if tensor.is_nested:
+            return
+        has_changed, tensor.data = not torch.equal(tensor, true), true
+        name = self.names.of(tensor)  # a layer that is still running reports it later
+        if name and has_changed:
+            self.reporter.keep("value", name, tensor)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -318,8 +346,8 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _timed(self, function: Any, args: Any, kwargs: Any) -> Any:
         start = time.perf_counter()
         result = function(*args, **kwargs)
-        if self._device == "cuda":
-            torch.cuda.synchronize()
+        for accelerator in self._accelerators:
+            accelerator.synchronize()
         self._seconds += time.perf_counter() - start
         return result
 
@@ -338,7 +366,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._count += 1
         if self._count > MOST_STEPS:
             raise RuntimeError(f"It makes more than {MOST_STEPS:,} calls. Run a part of it.")
-        file, line = calls.caller(self._outermost)
+        file, line = calls.caller(self.outermost)
         scope = details.pop("scope") if "scope" in details else _scope_of(self.path_here(""))
         header = {"name": step, "label": label, "kind": kind, "scope": scope}
         self.reporter.send("Declared", step={**header, "file": file, "line": line, **details})
@@ -354,8 +382,8 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         }
         if self._tracks_gradients and not torch.is_grad_enabled() and self.late_gradients is None:
             call["is_without_gradients"] = True
-        if torch.is_autocast_enabled(self._device):
-            call["autocast"] = self._device, str(torch.get_autocast_dtype(self._device))
+        for device in filter(torch.is_autocast_enabled, self._device_types):
+            call.setdefault("autocast", (device, str(torch.get_autocast_dtype(device))))
         return call
 
     def _send_identity(self, step: str, results: list[Any]) -> None:
@@ -371,7 +399,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if not tensor.is_cpu:
             found["device"] = str(tensor.device)
         if tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_contiguous():
-            found["order"] = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+            found.update(calls.layout_of(tensor))
         return found
 
     def name_of(self, tensor: Any, reader: str) -> str:
@@ -436,6 +464,13 @@ _MAKERS = frozenset(
     f"{prefix}{name}{suffix}"
     for name in ("zeros", "full", "empty", "tensor", "arange")
     for prefix, suffix in (("", ""), ("new_", ""), ("", "_like"))
+)
+
+
+# What these return are values of their first argument.
+_KEEP_VALUES = frozenset(
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose t T
+    contiguous clone getitem select narrow to type_as float double clamp clip""".split()
 )
 
 

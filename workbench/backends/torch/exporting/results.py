@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from workbench.base.user_modules import is_installed_file
 from workbench.engine.devices import HostArray
 
 Exporter: TypeAlias = Literal["tracing", "dynamo"]
@@ -20,7 +21,7 @@ class Line:
     @property
     def is_users(self) -> bool:
         """As opposed to an installed library's."""
-        return "-packages" not in self.file
+        return not is_installed_file(self.file)
 
 
 @dataclass(frozen=True)
