@@ -20,6 +20,8 @@ TESTS = [
     "tests/experiments/watching/test_safety.py::test_every_hook_is_gone_however_the_block_ends",
     "tests/experiments/watching/test_steps.py",
     "tests/diagnose/test_infinite_inputs.py",
+    "tests/backends/torch/test_in_process.py",
+    "tests/backends/torch/test_modules.py::test_weight_norm",
     "tests/backends/torch/test_taping.py",
 ]
 REFUSED = """
@@ -61,6 +63,7 @@ def test_the_package_and_the_readme_declare_that_version():
     assert f"PyTorch {OLDEST} or later" in " ".join((ROOT / "README.md").read_text("utf-8").split())
 
 
+@pytest.mark.timeout(1800)  # it installs PyTorch, and runs many tests
 def test_running_and_watching_pass_their_tests_there(oldest, tmp_path):
     assert output_of(oldest, "-c", "import torch; print(torch.__version__)").startswith(OLDEST)
     options = "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}"

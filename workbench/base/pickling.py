@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -120,6 +120,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(thing, _STABLE_MARSHAL),)
         if place := place_of_sentinel(thing):
             return getattr, place  # it is compared by identity
+        if isinstance(thing, BuiltinFunctionType) and type(thing.__self__).__name__ == "PyCapsule":
+            # A function of pybind11 2, as in PyTorch 2.6, passes for a method of that capsule.
+            return getattr, (sys.modules[thing.__module__], thing.__name__)
         if any(thing is function for function in user_modules.CHILD_FUNCTIONS):
             return self._dynamic_function_reduce(thing)  # the child may lack this package
         if home := _users_module_of(thing):
