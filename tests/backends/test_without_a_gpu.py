@@ -137,3 +137,24 @@ def test_a_call_that_was_taped_on_a_gpu_can_be_moved_to_the_cpu():
     assert Call("Tensor.cuda", [on_card, 0], {}).on_cpu() == Call("Tensor.cpu", [x], {})
     call = Call("Tensor.to", [x], {"device": "cuda:1"}, autocast=("cuda", "torch.float16"))
     assert (call.on_cpu().keywords, call.on_cpu().autocast[0]) == ({"device": "cpu"}, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("backward", "training", "avoids_cudnn"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_a_networks_rnn_avoids_cudnn_only_where_that_has_no_gradient(
+    backward, training, avoids_cudnn
+):
+    net = wb.Sequential(wb.Input("x", (2, 3, 4)), wb.nn.LSTM(2))
+    spec = record_of(wb.run(net, np.ones((2, 3, 4)), backward=backward, training=training)).spec
+    script = registry.find("torch").reproduction(spec.with_settings(device="gpu")).source
+    assert ("cudnn.enabled = False" in script) == avoids_cudnn
+
+
+def test_the_saliency_of_a_tape_avoids_cudnn():
+    record = record_of(wb.run(torch.nn.Linear(2, 2), torch.ones(1, 2), isolate=False))
+    backend = registry.find("torch")
+    scoring = backend.spec_of_score(record.replayable, record, record.outputs[0], 0)
+    scripts = [backend.reproduction(x).source for x in (record.replayable, scoring)]
+    assert ["cudnn.enabled = False" in x for x in scripts] == [False, True]

@@ -16,6 +16,7 @@ from workbench.codegen.torch_module import Module
 from workbench.engine.dtypes import BFLOAT16
 from workbench.graph.structure import unique
 from workbench.record import events
+from workbench.record.network_steps import steps_of
 from workbench.record.records import Record
 from workbench.record.spec import FrozenModule, FrozenNetwork, RunSpec, Settings
 from workbench.record.tape import Tape
@@ -123,6 +124,13 @@ def _is_bfloat16(request: ScriptRequest) -> bool:
     return request.precision == BFLOAT16
 
 
+def _needs_gradient_of_evaluated_rnn(request: ScriptRequest) -> bool:
+    if request.gpu is None or request.training or not request.tracks_gradients:
+        return False
+    steps = steps_of(request.network.graph, request.network.analysis())
+    return any(step.traits.recurs for step in steps)
+
+
 def _set_up(request: ScriptRequest, module: Module, input_keys: list[str]) -> Iterator[str]:
     literal, mode = module.script.literal, "train" if request.training else "eval"
     yield f"{LOADING}\ndevice = {literal(_device(request.gpu))}\n"
@@ -131,6 +139,8 @@ def _set_up(request: ScriptRequest, module: Module, input_keys: list[str]) -> It
         yield "inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]"
     cast = ".bfloat16()" if _is_bfloat16(request) else for_torch.cast_of(request.network)
     yield f"model = Model(){cast}.{mode}()"
+    if _needs_gradient_of_evaluated_rnn(request):
+        yield "torch.backends.cudnn.enabled = False  # its RNN has no gradient in evaluation mode"
     if request.records:
         yield "enter(None)"  # each layer was entered while it was made
     if module.state:

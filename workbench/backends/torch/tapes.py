@@ -1,5 +1,6 @@
 """Makes a Tape of what `child/taping.py` reported."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -107,7 +108,10 @@ def scoring(tape: Tape, inputs: Mapping[str, HostArray], output: str, place: int
         Call("Tensor.__getitem__", [{"tensor": flat}, place], {}, name),
     )
     score = Step(name, "score", "Gather", {}, (Operand(output, "data"),), (name,), calls=calls)
-    return replace(tape, steps={**steps, name: score}, loss=name)
+    context = copy.deepcopy(dict(tape.context))
+    if "globals" in context:  # cuDNN's RNN has no backward pass in evaluation mode
+        context["globals"]["switches"]["backends.cudnn.enabled"] = False
+    return replace(tape, steps={**steps, name: score}, loss=name, context=context)
 
 
 def _is_buffer(layout: Layout) -> bool:
