@@ -28,16 +28,19 @@ def pretrained() -> Iterator[tuple[str, torch.nn.Module, Any]]:
         yield f"distilgpt2, {length} tokens", gpt, torch.randint(50_000, (1, length))
 
 
+@torch.no_grad()
 def beside_torchlens(title: str, model: torch.nn.Module, x: Any) -> str:
     import torchlens
 
     contenders = {
         "run": lambda: wb.run(model, x).findings,
-        "lens": torch.no_grad()(lambda: torchlens.trace(model, x)),
-        "eager": torch.no_grad()(lambda: model(x)),
+        "here": lambda: wb.run(model, x, isolate=False).findings,
+        "lens": lambda: torchlens.trace(model, x),
+        "eager": lambda: model(x),
     }
-    ours, lens, eager = fastest(contenders, repeats=2).values()
-    return f"| {title} | {eager:,.0f} ms | {ours:,.0f} ms | {lens:,.0f} ms | {ours / lens:.2f} |"
+    ours, here, lens, eager = fastest(contenders, repeats=2).values()
+    times = " | ".join(f"{x:,.0f} ms" for x in (eager, ours, here, lens))
+    return f"| {title} | {times} | {ours / lens:.2f} and {here / lens:.2f} |"
 
 
 def recurrence(calls: int) -> Callable[[Any], Any]:
@@ -111,7 +114,7 @@ def main() -> None:
     print(peak_under_a_budget(), flush=True)
     print("| Work | 10,000 calls | 100,000 calls | Ratio |\n|---|---|---|---|")
     print(*growth(), sep="\n", flush=True)
-    print("| Module | PyTorch eager | `wb.run` | TorchLens | Ratio |")
-    print("|---|---|---|---|---|")
+    print("| Module | PyTorch eager | `wb.run` | `isolate=False` | TorchLens | Ratios |")
+    print("|---|---|---|---|---|---|")
     for case in pretrained():
         print(beside_torchlens(*case), flush=True)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from workbench.teaching.samples import sample_data
     from workbench.ui.bench import Workbench
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Input", "Network", "Run", "RunFailed", "Sequential", "Stopped", "Workbench", "WorkbenchError",
     "compare", "devices", "from_torch", "isolate", "load", "nn", "puzzle", "release_gpu", "run",

@@ -8,6 +8,7 @@ setting a variable to the value that it has anyway does no harm.
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -19,9 +20,21 @@ Change = tuple[Owner, str, Any]  # to be made with `setattr`
 _WRAPPERS = (staticmethod, classmethod, MethodType)
 _PARTIALS = (functools.partial, functools.partialmethod)
 
-# By the id of an owner: the ids of its values when it was last searched, the names that held the
-# user's code, and its classes. PyTorch has some 15,000 owners, and few ever change.
-_searched: dict[int, tuple[int, list[str], list[type]]] = {}
+_LARGEST_REGISTRY = 256
+
+
+@dataclass(frozen=True)
+class _Contents:
+    """What an owner held when it was last searched."""
+
+    fingerprint: int  # of the ids of its values
+    users_code: list[str]  # these two are names
+    dicts: list[str]
+    classes: list[type]
+
+
+# By the id of an owner. PyTorch alone has thousands, and few of them ever change.
+_searched: dict[int, _Contents] = {}
 
 
 def find(used: Iterable[Owner], is_same_install: bool) -> list[Change]:
@@ -64,16 +77,25 @@ def _is_third_party(owner: Owner) -> bool:
 def _holding_users_code(owner: Owner) -> Iterator[tuple[Owner, str]]:
     variables: Mapping[str, Any] = vars(owner)
     fingerprint = hash(tuple(map(id, variables.values())))
-    entry = _searched.get(id(owner))
-    if entry is None or entry[0] != fingerprint:
+    contents = _searched.get(id(owner))
+    if contents is None or contents.fingerprint != fingerprint:
         items = list(variables.items())
         names = [name for name, x in items if _is_users_code(x)]
+        dicts = [name for name, x in items if type(x) is dict and not name.startswith("__")]
         classes = [x for name, x in items if name not in names and _is_class_of(owner, name, x)]
-        entry = _searched[id(owner)] = fingerprint, names, classes
-    for name in entry[1]:
-        yield owner, name
-    for kind in entry[2]:
+        contents = _searched[id(owner)] = _Contents(fingerprint, names, dicts, classes)
+    yield from ((owner, name) for name in contents.users_code)
+    yield from ((owner, name) for name in contents.dicts if _is_users_registry(variables[name]))
+    for kind in contents.classes:
         yield from _holding_users_code(kind)
+
+
+def _is_users_registry(table: dict[Any, Any]) -> bool:
+    """Say whether it has a function of the user's under a name, as a table of attentions may."""
+    entries = list(table.items()) if len(table) <= _LARGEST_REGISTRY else []
+    return any(
+        type(x) is FunctionType and type(key) is str and _is_users_code(x) for key, x in entries
+    )
 
 
 def _is_class_of(owner: Owner, name: str, value: Any) -> bool:

@@ -205,11 +205,15 @@ def test_what_was_replaced_in_pytorch_counts_while_it_is(model, owner, name, mak
 
 def test_a_variable_that_was_set_in_an_installed_library_counts(tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
-    (folder / "scaling_library.py").write_text("SCALE = 2\ndef scaled(x): return x * SCALE")
+    (folder / "scaling_library.py").write_text(
+        "SCALE, BY_NAME = 2, {'a': abs}\ndef scaled(x): return BY_NAME['a'](x) * SCALE"
+    )
     monkeypatch.syspath_prepend(folder)
     import scaling_library
 
     scaling_library.SCALE = 7
+    assert_law(scaling_library.scaled, X, isolate=True)
+    scaling_library.BY_NAME["a"] = lambda x: x + 1
     assert_law(scaling_library.scaled, X, isolate=True)
 
 
