@@ -50,13 +50,14 @@ def folder_with(config, name, *packages):
     from filelock import FileLock
 
     home = config.cache.mkdir(name)
+    site = home / "site-packages"  # by which name its modules count as installed
     with FileLock(home / "lock"):
         if not (home / "ready").exists() or (home / "ready").read_text() != str(packages):
-            shutil.rmtree(home / "site", ignore_errors=True)
+            shutil.rmtree(site, ignore_errors=True)
             command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
-            subprocess.run([*command, "--target", home / "site", *packages], check=True)
+            subprocess.run([*command, "--target", site, *packages], check=True)
             (home / "ready").write_text(str(packages))
-    return home / "site"
+    return site
 
 
 def python_with_torch(config, version):

@@ -47,7 +47,8 @@ def test_a_generator_from_which_nothing_was_drawn_is_not_set(generators, monkeyp
     assert were_set == ["cuda:1"]
 
 
-def test_the_autocast_of_mps_is_seen_and_can_be_left():
+def test_the_autocast_of_mps_is_seen_and_can_be_left(monkeypatch):
+    monkeypatch.setattr(device_state, "_HAS_MPS", True)
     with torch.autocast("mps", torch.float16), torch.autocast("cpu", torch.bfloat16):
         with torch.autocast("cpu", enabled=False):
             assert device_state.autocast_state() == ("mps", torch.float16)

@@ -9,6 +9,7 @@ import torch
 _CPU = torch.device("cpu")
 _ACCELERATORS = ("cuda", "mps", "xpu")
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled  # which leaves out MPS
+_HAS_MPS = torch.backends.mps.is_built()
 
 
 def random_state(device: Any) -> tuple[Any, Any]:
@@ -51,7 +52,7 @@ def _devices_in_use() -> Iterator[Any]:
 
 def autocast_state() -> tuple[str, Any] | None:
     """Return the kind of device that autocast is on for, and its type. It runs for every call."""
-    if _is_any_autocast_enabled() or torch.is_autocast_enabled("mps"):
+    if _is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps")):
         for kind in (*_ACCELERATORS, "cpu"):
             if torch.is_autocast_enabled(kind):
                 return kind, torch.get_autocast_dtype(kind)
