@@ -123,12 +123,26 @@ def test_what_a_model_does_to_itself_and_to_its_arguments_is_undone():
     assert (model.calls, model.history, cache.keys, outside.item()) == (0, [], [], 0)
 
 
-def test_an_optimizer_that_steps_during_backward_leaves_the_weights(model):
-    weight = model[1].weight
-    optimizer, before = torch.optim.SGD([weight], 1.0), weight.tolist()
+def test_an_optimizer_that_steps_during_backward_is_left_as_it_was(model):
+    optimizer = torch.optim.Adam([weight := model[1].weight])
     weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-    here(model, X, backward=True)
-    assert weight.tolist() == before
+    for _ in range(2):  # without any state, and then with some
+        before = copy.deepcopy((weight, optimizer.state_dict()["state"]))
+        here(model, X, backward=True)
+        torch.testing.assert_close(
+            (weight, optimizer.state_dict()["state"]), before, atol=0, rtol=0
+        )
+        model(X.clone()).sum().backward()
+
+
+def test_generators_of_the_models_own_are_left_as_they_were():
+    generators = torch.Generator(), np.random.default_rng(), np.random.RandomState()
+
+    def model(x):
+        ours, new, old = generators
+        return x + torch.rand(3, generator=ours) + new.random() + old.rand()
+
+    assert_law(model, X, isolate=False)
 
 
 def test_a_graph_that_waits_for_its_backward_pass_is_unharmed(model):

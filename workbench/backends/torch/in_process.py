@@ -8,27 +8,31 @@ import contextlib
 import json
 import platform
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench.backends.backend import RunRequest
 from workbench.backends.collector import Collector, Outcome
 from workbench.backends.exchange import ending_of
 from workbench.backends.torch import patching, snapshots
 from workbench.backends.torch.child.running import Pass
-from workbench.backends.torch.child.structures import modules_in, tensors_held_by
+from workbench.backends.torch.child.structures import modules_in, reachable, tensors_held_by
 from workbench.backends.torch.packing import RAN_EAGERLY, Packed, is_a_watch, uncompiled
-from workbench.backends.torch.rollback import Rollback
+from workbench.backends.torch.rollback import GENERATORS, Rollback
 from workbench.base import memory
 from workbench.process import wire
 from workbench.process.child import recording
 from workbench.process.supervision import Ending
 from workbench.record import events, statistics
 from workbench.record.spec import FrozenModule
+
+_one_at_a_time = threading.RLock()  # since a pass replaces some of PyTorch's methods while it runs
 
 
 @dataclass(frozen=True)
@@ -76,10 +80,10 @@ def attempt(request: RunRequest, options: dict[str, Any]) -> Outcome:
     recorder = recording.Recorder(send, vars(statistics), request.only, memory.recording_budget())
     tools = {**recorder.tools(), "data": patching.data_of(request.spec.patches)}
     ending = None
-    with _unwatched(), Rollback() as rollback, _without_compiling():
+    with _one_at_a_time, _unwatched(), Rollback() as rollback, _without_compiling():
         _protect(rollback, model.job, model)
         tensors = dict(enumerate(model.job.tensors))
-        one = Pass(dict(model.job.job), tensors, tools, options, rollback.protect_tensor)
+        one = Pass(dict(model.job.job), tensors, tools, options, rollback.protect)
         try:
             recorder.run(one.run, reported=(Exception, SystemExit))
         except _Cancelled:
@@ -101,6 +105,9 @@ def _protect(rollback: Rollback, local: LocalJob, model: FrozenModule) -> None:
         rollback.protect_tensor(tensor, layout, model.blocks)
     for tensor in tensors_held_by(job["model"]):  # those that are not plain, before any is cast
         rollback.protect_tensor(tensor)
+    for _, generator in reachable([*job.values()], kinds=GENERATORS):
+        rollback.protect(generator)
+    rollback.enter_context(register_optimizer_step_pre_hook(rollback.protect_optimizer))
 
 
 @contextlib.contextmanager

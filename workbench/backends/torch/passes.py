@@ -117,6 +117,8 @@ class _Passes:
     def _needs_plain_pass(self, taped: Outcome, loaded: events.Loaded) -> bool:
         if self._request.spec.patches:  # whose steps exist only on the tape
             return False
+        if _status(taped) == "crashed":  # inside a call it stands, and another try might hang
+            return taped.step is None and not taped.is_backward
         if taped.ending:
             return taped.ending.status != "cancelled"
         if taped.was_stopped or (self._request.only and not loaded.added_gradients):
@@ -139,10 +141,9 @@ class _Passes:
 
         It is put down to the recording only if it comes outside PyTorch's calls, each time.
         """
-        if not plain or plain.ending:
+        if not plain or _status(plain) in ("crashed", "error", "cancelled"):
             return taped, plain, []
-        is_outside_calls = taped.step is None and not taped.is_backward and not _is_warm(taped)
-        if is_outside_calls and _status(self._make()) == "crashed":
+        if not (plain.ending or _is_warm(taped)) and _status(self._make()) == "crashed":
             return taped, plain, []
         note = (
             "It did not crash when it was run again in a fresh process, with nothing recorded. A "

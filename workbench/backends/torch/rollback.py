@@ -1,18 +1,22 @@
 """Undoes what one pass in the user's own process does to the model and to its arguments."""
 
 import contextlib
+import random
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.backends.torch import snapshots
+from workbench.backends.torch.child.structures import tensors_in
 from workbench.backends.torch.layouts import Layout
 from workbench.base import user_modules
 from workbench.engine.devices import HostArray
 
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (dict, list, set, deque)
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, MethodType)
 
@@ -38,7 +42,7 @@ class Rollback(contextlib.ExitStack):
         pending = list(roots)
         while pending:
             thing = pending.pop()
-            if isinstance(thing, (*_OPAQUE, torch.Tensor)) or not self._is_new(thing):
+            if isinstance(thing, (*_OPAQUE, *GENERATORS, torch.Tensor)) or not self._is_new(thing):
                 continue
             if isinstance(thing, tuple):
                 pending += thing
@@ -52,6 +56,27 @@ class Rollback(contextlib.ExitStack):
             if isinstance(thing, torch.jit.ScriptModule):  # which keeps its mode elsewhere
                 self.callback(setattr, thing, "training", thing.training)
 
+    def protect(self, thing: Any) -> None:
+        """Save a tensor or one of the `GENERATORS`."""
+        if isinstance(thing, torch.Tensor):
+            self.protect_tensor(thing)
+        elif not self._is_new(thing):
+            return
+        elif isinstance(thing, np.random.Generator):
+            self.callback(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+        elif isinstance(thing, torch.Generator | np.random.RandomState):
+            self.callback(thing.set_state, thing.get_state())
+        elif type(thing) is random.Random:
+            self.callback(thing.setstate, thing.getstate())
+
+    def protect_optimizer(self, optimizer: Any, *_: Any) -> None:
+        """Save an optimizer that is about to step the model, as a hook on a gradient may."""
+        parameters = (x for group in optimizer.param_groups for x in group["params"])
+        if any(id(x) in self._seen for x in parameters):
+            self.protect_objects([optimizer], enters_libraries=True)
+            for tensor in tensors_in(list(optimizer.state.values())):
+                self.protect_tensor(tensor)
+
     def protect_tensor(
         self, tensor: Any, layout: Layout | None = None, blocks: Sequence[HostArray] = ()
     ) -> None:
@@ -62,9 +87,10 @@ class Rollback(contextlib.ExitStack):
         if not self._is_new(tensor):
             return
         with torch._C.DisableTorchFunction():
-            if tensor.is_leaf:
+            if tensor.is_leaf or tensor.retains_grad:
                 self.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = None
+            if tensor.is_leaf:
                 self.callback(_put_flag_back, tensor, tensor.requires_grad)
             if not tensor.is_inference():  # or a graph that is waiting would take it for changed
                 self.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))

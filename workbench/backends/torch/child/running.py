@@ -68,8 +68,8 @@ class Pass:
     ) -> None:
         """`tensors` are those whose values the kernel has, by their index among its layouts.
 
-        `protect` is given if the job is the user's own, and no copy. It is shown every other tensor
-        before the pass can change its values or its gradient.
+        `protect` is given if the job is the user's own, and no copy. It is shown every other
+        tensor, and each generator, before the pass can change it.
         """
         self._job, self._tensors, self._tools, self._options = dict(job), tensors, tools, options
         self._protect, self._is_copy = protect or (lambda _: None), protect is None

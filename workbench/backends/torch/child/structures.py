@@ -91,8 +91,10 @@ def named_outputs(result: Any) -> list[tuple[str, Any]]:
     return found or [x for x in reachable(result) if isinstance(x[1], torch.Tensor)]
 
 
-def reachable(root: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Every tensor and module that a model, a function or an argument holds, by its shortest path.
+def reachable(
+    root: Any, name: str = "", kinds: tuple[Any, ...] = (torch.Tensor, torch.nn.Module)
+) -> list[tuple[str, Any]]:
+    """Return all of these `kinds` that a model, a function or an argument holds, by shortest path.
 
     A module's registered submodules, parameters and buffers are left to PyTorch to list.
     """
@@ -105,7 +107,7 @@ def reachable(root: Any, name: str = "") -> list[tuple[str, Any]]:
                 continue
             seen.add(id(thing))
             held.append(thing)
-            if isinstance(thing, (torch.Tensor, torch.nn.Module)):
+            if isinstance(thing, kinds):
                 found.append((path, thing))
             following += _parts(path, thing)
         level = following

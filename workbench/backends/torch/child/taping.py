@@ -48,11 +48,11 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         reporter: Reporter,
         options: dict[str, Any],
         patches: Patches,
-        on_leaf: Callable[[Any], None],
+        on_entering: Callable[[Any], None],
     ) -> None:
-        """`on_leaf` is shown each tensor that enters from outside, before any call reads it."""
+        """`on_entering` is shown each tensor or generator from outside, before a call uses it."""
         super().__init__()
-        self._on_leaf, self._backward = on_leaf, options["backward"]
+        self._on_entering, self._backward = on_entering, options["backward"]
         self.reporter, self.patches, self.names = reporter, patches, Names()
         self.leaves: dict[str, Any] = {}  # what enters from outside: inputs, weights and constants
         self.read_by_python: set[str] = set()
@@ -76,7 +76,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._thread = threading.get_ident()  # a mode sees no other thread's calls
 
     def add_leaf(self, stem: str, tensor: Any, is_in_kernel: bool) -> str:
-        self._on_leaf(tensor)
+        self._on_entering(tensor)
         name = self.names.fresh(stem)
         self.names.give(tensor, name)
         if not is_in_kernel:
@@ -106,6 +106,8 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.read_by_python.update(filter(None, map(self.names.of, args)))
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("generator") is not None:
+            self._on_entering(kwargs["generator"])
         if self._layer:
             return self._call_in_layer(self._layer, function, args, kwargs)
         label, written = (
