@@ -125,8 +125,9 @@ def test_code_that_names_the_gpu_runs_on_the_cpu_and_so_does_its_tape():
 
     model, x = module(forward, fc=torch.nn.Linear(3, 2)), torch.randn(4, 3)
     model.device = torch.device("cuda")
-    run = wb.run(model, x, backward=True)
-    assert "What the code puts on a GPU stayed on the CPU." in " ".join(run.notes)
+    assert wb.run(model, x).status == "error"  # as it is in PyTorch
+    run = wb.run(model, x, backward=True, device="cpu")
+    assert "What the code puts on a GPU stayed on the CPU" in " ".join(run.notes)
     for each in run, Run(Recorder().record(record_of(run).replayable)):
         np.testing.assert_allclose(each.output, model.fc(x).detach() + 1, atol=1e-6)
         np.testing.assert_array_equal(each.gradients["fc.bias"], [4, 4])

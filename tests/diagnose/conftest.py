@@ -47,7 +47,7 @@ def run(kind_of_model, tmp_path):
         tensors = {
             x.name: torch.tensor(np.asarray(named[x.name], x.dtype)) for x in net.graph.inputs
         }
-        result = wb.run(twin.model, tensors, **options)
+        result = wb.run(twin.model, tensors, **{"training": False, **options})
         layers = {name: twin.layers[result.source(name).line] for name in result.layers}
         for finding in result.findings:
             assert finding.layer not in layers or result.source(finding.layer).file == finding.file

@@ -116,7 +116,7 @@ def test_batch_norm_without_statistics_excuses_a_slow_fade_but_not_one_bad_layer
         layers = [x for _ in gains for x in (nn.Linear(16, 16, False), nn.BatchNorm1d(16))]
         for layer, gain in zip(layers[::2], gains, strict=True):
             nn.init.orthogonal_(layer.weight, gain)
-        return nn.Sequential(*layers)
+        return nn.Sequential(*layers).eval()
 
     note = only_finding(stack([0.1] * 8), randn(8, 16))
     assert (note.severity, "training=True" in note.message) == ("info", True)

@@ -55,9 +55,9 @@ def test_only_the_same_model_runs_in_a_used_process_and_a_crash_is_survived(tmp_
     runs = [wb.run(model, torch.full((1,), x)) for x in (1.0, 2.0, -1.0)]
     assert [run.status for run in runs] == ["ok", "ok", "crashed"]
     assert (runs[2].failure.signal, runs[2].failure.layer) == ("SIGABRT", None)
-    taped, untaped, again, crashed, *retries = map(int, log.read_text().split())
-    assert taped == again == crashed
-    assert len({taped, untaped, *retries}) == 4
+    taped, untaped, *again, crashed, confirmed = map(int, log.read_text().split())
+    assert [*again, crashed] == [taped] * 3
+    assert len({taped, untaped, confirmed}) == 3
     assert not psutil.pid_exists(untaped) or is_gone(psutil.Process(untaped))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import time
 
 import psutil
@@ -29,7 +30,14 @@ def server_details(runtime):
         return [file.read_text("utf-8") for file in runtime.glob("jpserver-*.json")]
 
     wait_until(lambda: any(text.strip().endswith("}") for text in texts()), 90)
-    return json.loads(texts()[0])
+    details = json.loads(texts()[0])
+    wait_until(lambda: _is_listening(details["port"]), 90)  # which comes after the file
+    return details
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 class Kernel:

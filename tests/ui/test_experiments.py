@@ -1,5 +1,7 @@
 """The Experiment tab's commands, and a recorded run's, on the kernel's side."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -160,8 +162,16 @@ def test_a_module_that_fails_is_not_compared_as_if_all_were_well():
     session = recorded(model, torch.ones(1, 2))
     assert session.selection == "layer:1"
     assert 'Both runs fail, at "1"' in task(session, "compare")["text"]
-    notes = session.scene.results(session.folded, None, 0)["notes"]
-    assert '"Training mode" is under Network.' in notes[0]
+
+
+def test_a_module_keeps_its_own_modes_until_training_mode_is_switched():
+    model = torch.nn.Sequential(torch.nn.Dropout(0), torch.nn.Dropout(1).eval())
+    session = recorded(model, torch.ones(1))
+    assert (session.options.training, after(session, session.do_run, "run").output) == (True, 1)
+    model[0].p = 1
+    assert after(session, session.do_run, "run").output == 0
+    session.options = replace(session.options, training=False)
+    assert after(session, session.do_run, "run").output == 1
 
 
 def test_a_watched_step_opens_at_the_call_that_went_wrong():

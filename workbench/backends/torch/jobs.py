@@ -32,6 +32,7 @@ def specs_of(request: ModuleRequest) -> Iterator[RunSpec]:
     _check_loss(request.loss, request.target is not None)
     given, takes_keywords = arguments.by_name(packing.uncompiled(request.model), request.inputs)
     tried: list[list[str]] = []
+    specs: list[RunSpec] = []
     for conversion in arguments.conversions_to_try(request.inputs):
         converter = _converter_for(request)
         try:
@@ -44,7 +45,18 @@ def specs_of(request: ModuleRequest) -> Iterator[RunSpec]:
             continue
         if converter.made not in tried:
             tried.append(list(converter.made))
-            yield _spec_of(request, converted, takes_keywords, converter)
+            specs.append(_spec_of(request, converted, takes_keywords, converter))
+            yield specs[-1]
+    if request.device == "cpu":
+        yield _with_cuda_redirected(specs[0])
+
+
+def _with_cuda_redirected(spec: RunSpec) -> RunSpec:
+    """Return `spec` for code that names a GPU. It is a last resort, since it turns fusing off."""
+    assert isinstance(spec.model, FrozenModule)
+    model = replace(spec.model, options={**spec.model.options, "redirects_cuda": True})
+    note = 'What the code puts on a GPU stayed on the CPU, as device="cpu" asks.'
+    return replace(spec, model=model, notes=[*spec.notes, note])
 
 
 def _converter_for(request: ModuleRequest) -> arguments.Converter:
@@ -94,7 +106,7 @@ def _spec_of(
         "cut_off": packed.cut_off if settings.backward else [],
         "device": device,
         "device_types": list(dict.fromkeys(x.partition(":")[0] for x in devices)),
-        "redirects_cuda": device == "cpu" and any(x["device"] != "cpu" for x in layouts),
+        "redirects_cuda": False,
         "precision": settings.precision and settings.precision.name,
         "training": request.training,
         "seed": request.seed,
