@@ -37,6 +37,8 @@ write_to_folder(*request)
 """
 _PATIENCE_SECONDS = 120
 _ROLES = ("function", "gradient")
+# All that a run does with the functions, which decides how much of their variables is carried.
+_USE = f"[print(_role(*_arrays)) for _pair in {CarriedFunction.TABLE}.values() for _role in _pair]"
 
 _written: WeakKeyDictionary[Pickled, Carried] = WeakKeyDictionary()  # shrinking asks many times
 
@@ -126,7 +128,7 @@ def write_to_folder(pickled: bytes, cells: dict[str, Any], folder: Path) -> None
         for layer, pair in pickle.loads(pickled).items()
     }
     try:
-        carried = carry({CarriedFunction.TABLE: functions}, "data", is_in_function=True)
+        carried = carry({CarriedFunction.TABLE: functions}, "data", _USE, is_in_function=True)
         disk.write_npz(folder / "data.npz", carried.arrays)
         reply = {"source": carried.source}
     except WorkbenchError as error:

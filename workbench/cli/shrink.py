@@ -8,6 +8,7 @@ from workbench.experiments.comparison import compare
 from workbench.experiments.shrink import shrink
 from workbench.formats.files import save
 from workbench.record.spec import Settings
+from workbench.runs import reports
 from workbench.runs.isolation import isolate
 from workbench.runs.result import record_of
 from workbench.views.text import printable
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.report:  # now, and not after a minute of shrinking
+        reports.check_folder(options.report)
     subject: object
     if options.file.lower().endswith(".py"):
         subject = isolate(

@@ -1,5 +1,6 @@
 """What every format needs of the file system: named errors, quick refusals, atomic writes."""
 
+import hashlib
 import json
 import mmap
 import os
@@ -52,6 +53,14 @@ def check_readable(file: Path, limit: int) -> None:
     with file.open("rb") as stream:
         if stream.read(64).startswith(b"version https://git-lfs"):
             raise WorkbenchError(f'"{file.name}" is a Git LFS pointer. Run git lfs pull.')
+
+
+def digest_of(file: Path) -> str | None:
+    """Returns the SHA-256 of `file`, or None if there is no such file."""
+    if not file.is_file():
+        return None
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager

@@ -13,6 +13,7 @@ import threading
 import time
 from typing import Any, Self, TextIO
 
+from workbench.base import home_folder
 from workbench.base.wording import encodable
 from workbench.process.handle import Echo
 
@@ -24,8 +25,9 @@ _BURST = 6  # messages that may go without waiting
 class _Stream:
     """Takes stdout's or stderr's bytes in one thread, and writes them as text in another."""
 
-    def __init__(self, target: TextIO, is_notebook: bool) -> None:
+    def __init__(self, target: TextIO, is_notebook: bool, is_stderr: bool) -> None:
         self._target, self._is_notebook = target, is_notebook
+        self._hides_home = is_notebook and is_stderr  # whose warnings and tracebacks name files
         # It holds back a last "\r", which may be the start of "\r\n".
         self._decoder = io.IncrementalNewlineDecoder(
             codecs.getincrementaldecoder("utf-8")("replace"), translate=False
@@ -53,6 +55,7 @@ class _Stream:
     def flush(self) -> None:
         with self._lock:
             text, self._unsent = "".join(self._unsent), []
+        text = home_folder.hidden(text) if self._hides_home else text
         with contextlib.suppress(OSError, ValueError):  # a closed stream must not stall the child
             self._target.write(encodable(text, self._target))
             self._target.flush()
@@ -63,7 +66,8 @@ class Relay:
 
     def __init__(self, stdout: TextIO | None, stderr: TextIO | None) -> None:
         self._is_notebook = "ipykernel" in sys.modules
-        out, err = (None if x is None else _Stream(x, self._is_notebook) for x in (stdout, stderr))
+        out = None if stdout is None else _Stream(stdout, self._is_notebook, is_stderr=False)
+        err = None if stderr is None else _Stream(stderr, self._is_notebook, is_stderr=True)
         self.echo: tuple[Echo | None, Echo | None] = (
             out.add if out else None,
             err.add if err else None,

@@ -1,13 +1,17 @@
 """A run as a bug report: a script that reproduces it, and text to paste."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from workbench.backends.program import Program
+from workbench.base import home_folder
 from workbench.formats import disk
 from workbench.record.records import Record
 from workbench.runs import environment
-from workbench.runs.reproduction import Notes, reproduces, standalone, write_script
+from workbench.runs.report_folders import PAGE, SCRIPT, ReportFolder
+from workbench.runs.reproduction import Notes, reproduces, standalone
+from workbench.runs.shared_environment import Environment, least_that_reproduces, left_out
 from workbench.views.report import Reproduction, as_markdown
 
 
@@ -19,24 +23,46 @@ class Report:
 
     def __repr__(self) -> str:
         verdict = "reproduces it" if self.reproduced else "did NOT reproduce it"
-        return f'Wrote report.md and repro.py to "{self.folder}". The script {verdict}.'
+        folder = home_folder.hidden(str(self.folder))
+        return f'Wrote report.md and repro.py to "{folder}". The script {verdict}.'
 
 
 def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Report:
-    program = standalone(record, notes)
+    """Writes the report of `record` into `folder`, in place of any earlier one."""
     settings = record.settings
     gpu = "" if settings.device == "cpu" else repr(environment.devices(settings.python))
-    with disk.explained("write", folder) as home:
-        home.mkdir(parents=True, exist_ok=True)
-        write_script(program, home)
-        reproduced = reproduces(record, notes, program, home)
+    whole = standalone(record, notes)
+
+    def program_with(env: Environment) -> Program:
+        if env == settings.env:
+            return whole
+        return standalone(replace(record, spec=record.spec.with_settings(env=env)), notes)
+
+    with disk.explained("write a report to", folder) as home:
+        files = ReportFolder(home)
+
+        def reproduces_with(env: Environment) -> bool:
+            program = program_with(env)
+            files.write_program({SCRIPT: program.source}, program.arrays)
+            return reproduces(record, notes, program, home)
+
+        env, reproduced = least_that_reproduces(settings.env, whole.source, reproduces_with)
+        program = program_with(env)
+        files.write_text(SCRIPT, program.source)
         reproduction = Reproduction(
             source=program.source,
             has_data_file=bool(program.arrays),
             has_check=notes.has_check(record),
             has_expected_values=bool(notes.expected),
             reproduced=reproduced,
+            unset=left_out(settings.env, env),
         )
         markdown = as_markdown(record, reproduction, notes.wrong, notes.boundary, gpu)
-        (home / "report.md").write_text(markdown, "utf-8", "backslashreplace")
+        files.write_text(PAGE, markdown)
     return Report(home, reproduced, markdown)
+
+
+def check_folder(folder: str | os.PathLike[str]) -> None:
+    """Raises WorkbenchError if `folder` holds a `repro.py` or `report.md` of the user's."""
+    with disk.explained("write a report to", folder) as home:
+        ReportFolder(home).check()

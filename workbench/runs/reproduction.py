@@ -13,16 +13,18 @@ import numpy as np
 
 from workbench.backends import registry
 from workbench.backends.program import LOADING, PRINTING, Program
+from workbench.codegen.home_paths import without_home
 from workbench.codegen.script import Script as Source
 from workbench.diagnose import Finding
 from workbench.engine.devices import HostArray
-from workbench.formats import disk
 from workbench.graph.network import Network
 from workbench.graph.structure import Graph
 from workbench.record.failure import Failure, Status, kind_of
 from workbench.record.records import Record
 from workbench.record.scripts import Script
 from workbench.record.tape import Assertion
+from workbench.runs import shared_environment
+from workbench.runs.report_folders import SCRIPT, ReportFolder
 from workbench.runs.scripts import record_script
 
 Expectation = Mapping[str, HostArray]  # the right outputs
@@ -99,8 +101,8 @@ def standalone(record: Record, notes: Notes) -> Program:
     arrays = dict(program.arrays)
     if notes.expected:
         arrays |= {f"expected {name}": x for name, x in notes.expected.items()}
-    if settings.env:
-        source = f"import os\n\nos.environ.update({dict(settings.env)!r})\n\n{source}"
+    if env := shared_environment.possibly_needed(settings.env, source):
+        source = f"import os\n\nos.environ.update({env!r})\n\n{source}"
     writer = Source(Network.of_graph(Graph((), (), ()), {}), (), ())
     candidates = {} if record.tape else arrays  # whose script has its short ones already
     written = {name: text for name, x in candidates.items() if (text := _literal(writer, x))}
@@ -111,9 +113,9 @@ def standalone(record: Record, notes: Notes) -> Program:
     if rest and not entries:
         loading = f"data = dict({beside})"
     header = "".join(f"import {name}\n" for name in ("base64", "pathlib") if f"{name}." in loading)
-    header += "\n" if header and not settings.env else ""
+    header += "\n" if header and not env else ""
     source = header + source.replace(f"\n{LOADING}\n", f"\n{loading}\n", 1)
-    return replace(program, source=source, arrays=rest)
+    return replace(program, source=without_home(source), arrays=rest)
 
 
 def _literal(writer: Source, array: HostArray) -> str | None:
@@ -146,9 +148,7 @@ def _literal(writer: Source, array: HostArray) -> str | None:
 
 
 def write_script(program: Program, home: Path) -> None:
-    (home / "repro.py").write_text(program.source, "utf-8", "backslashreplace")
-    if program.arrays:
-        disk.write_npz(home / "data.npz", program.arrays)
+    ReportFolder(home).write_program({SCRIPT: program.source}, program.arrays)
 
 
 def reproduces(
@@ -158,7 +158,7 @@ def reproduces(
     home: Path,
     cancel: threading.Event | None = None,
 ) -> bool:
-    file = (home / "repro.py").absolute()
+    file = (home / SCRIPT).absolute()
     patience = 10 if record.status == "timeout" else 120 + 10 * record.seconds
     timeout = (record.settings.timeout or 0) + patience
     script = Script(

@@ -1,24 +1,27 @@
 """An isolated script as a bug report: a `repro.py` that stands alone, and text to paste."""
 
 import ast
-import contextlib
+import importlib.util
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from workbench.base.errors import WorkbenchError
-from workbench.codegen.carrying import carry
-from workbench.engine.devices import HostArray
+from workbench.codegen.carrying import Carried, carry
+from workbench.codegen.carrying.reading import Reads, reads_of
+from workbench.codegen.home_paths import without_home
 from workbench.formats import disk
 from workbench.graph.structure import unique
 from workbench.record.failure import kind_of
 from workbench.record.scripts import Script, ScriptRecord
 from workbench.runs import neighbours
+from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reports import Report
 from workbench.runs.scripts import record_script
+from workbench.runs.shared_environment import Environment, least_that_reproduces, left_out
 from workbench.views.report import ScriptReproduction, script_as_markdown
 
 # The interpreter and the loader read such variables as they start, so it has to start again.
@@ -31,7 +34,8 @@ _LOADING = """\
 import numpy, pathlib
 {name} = dict(numpy.load(pathlib.Path(__file__).with_name("data.npz")))"""
 _LAUNCHER = """
-import os, runpy
+import os, runpy, sys
+sys.dont_write_bytecode = True  # which would hold the folder's full path
 os.chdir({home!r})
 runpy.run_path(os.path.abspath("repro.py"), run_name="__main__")
 """
@@ -49,66 +53,88 @@ _MOST_EXTRA_SECONDS = 120
 _VARYING = re.compile(r"\(\S+, line \d+\)|\S*[/\\]\S*|0x[0-9a-fA-F]+|\d+|\w+\.")
 
 
-@dataclass(frozen=True)
-class _Standalone:
-    source: str
-    arrays: Mapping[str, HostArray]
-    missing: Mapping[str, str]  # the variables that it lacks, and why
-
-
 def write(
     script: Script, record: ScriptRecord, boundary: str, folder: str | os.PathLike[str]
 ) -> Report:
-    program, modules = _standalone(script, record), neighbours.imported_by(script)
-    with disk.explained("write", folder) as home:
-        if script.is_file and (home / "repro.py").resolve() == Path(script.file).resolve():
-            raise WorkbenchError("Its repro.py is the script itself. Choose another folder.")
-        home.mkdir(parents=True, exist_ok=True)
-        (home / "repro.py").write_text(program.source, "utf-8", "backslashreplace")
-        if program.arrays:
-            disk.write_npz(home / "data.npz", program.arrays)
-        for name, file in modules.items():
-            (home / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(shutil.SameFileError):
-                shutil.copyfile(file, home / name)
-        reproduced = _ending(record) == _ending(_run(script, record, home.absolute()))
+    """Writes the report of `script` into `folder`, in place of any earlier one."""
+    originals = neighbours.imported_by(script)
+    sources = {name: _source_of(file) for name, file in originals.items()}
+    reads = reads_of(script.source, script.variables, sources)
+    carried, missing = _variables(script, record, reads)
+    modules = {name: without_home(source) for name, source in reads.modules().items()}
+    code = "\n".join([script.source, carried.source, *modules.values()])
+    with disk.explained("write a report to", folder) as home:
+        if SCRIPT in modules:
+            raise WorkbenchError(f'The script imports a module "{SCRIPT}". Rename that module.')
+        files = ReportFolder(home)
+        copies = {
+            k: x for k, x in modules.items() if (home / k).resolve() != originals[k].resolve()
+        }
+
+        def reproduces_with(env: Environment) -> bool:
+            sharing = replace(script, env=env)
+            source = _standalone(sharing, carried, missing)
+            files.write_program({SCRIPT: source, **copies}, carried.arrays)
+            return _ending(record) == _ending(_run(sharing, record, home.absolute()))
+
+        env, reproduced = least_that_reproduces(script.env, code, reproduces_with)
+        source = _standalone(replace(script, env=env), carried, missing)
+        files.write_text(SCRIPT, source)
         reproduction = ScriptReproduction(
-            source=program.source,
-            files=[*(["data.npz"] if program.arrays else []), *modules],
-            missing=program.missing,
-            versions=_versions(script, program.source),
+            source=source,
+            files=[*([DATA] if carried.arrays else []), *modules],
+            missing=missing,
+            versions=_versions(script, source),
             reproduced=reproduced,
+            unset=left_out(script.env, env),
         )
         markdown = script_as_markdown(record, reproduction, boundary)
-        (home / "report.md").write_text(markdown, "utf-8", "backslashreplace")
+        files.write_text(PAGE, markdown)
     return Report(home, reproduced, markdown)
 
 
-def _standalone(script: Script, record: ScriptRecord) -> _Standalone:
-    words = set(re.findall(r"\w+", script.source))
-    data_name = unique("data", words.union(script.variables))
-    # Shrinking may have removed every use of one.
-    used = {name: x for name, x in script.variables.items() if name in words}
+def _source_of(file: Path) -> str:
+    with disk.explained("read", file):
+        try:
+            return importlib.util.decode_source(file.read_bytes())
+        except (SyntaxError, UnicodeError) as error:
+            raise WorkbenchError(f"{error}. Save it as UTF-8.") from None
+
+
+def _data_name(script: Script) -> str:
+    return unique("data", {*re.findall(r"\w+", script.source), *script.variables})
+
+
+def _variables(
+    script: Script, record: ScriptRecord, reads: Reads
+) -> tuple[Carried, dict[str, str]]:
+    """Returns the variables that `script` reads as source, and why any of them is missing."""
+    write = partial(carry, data_name=_data_name(script), script=script.source, reads=reads)
+    used = {name: x for name, x in script.variables.items() if reads.has_variable(name)}
     missing = {name: f"{record.left_behind[name]}." for name in used if name in record.left_behind}
     for name, value in used.items():
         try:
             if name not in missing:
-                carry({name: value}, data_name, script.source)
+                write({name: value})
         except WorkbenchError as error:
             missing[name] = str(error)
-    carried = carry({k: x for k, x in used.items() if k not in missing}, data_name, script.source)
+    return write({name: x for name, x in used.items() if name not in missing}), missing
+
+
+def _standalone(script: Script, carried: Carried, missing: Mapping[str, str]) -> str:
+    words = set(re.findall(r"\w+", script.source))
     futures, rest = _split_off_futures(script.source)
     parts = [
         futures,
         "\n".join(f"# MISSING: {name!r}. {' '.join(why.split())}" for name, why in missing.items()),
         *_settings(script, words),
-        _LOADING.format(name=data_name) if carried.arrays else "",
+        _LOADING.format(name=_data_name(script)) if carried.arrays else "",
         carried.source,
         "display = print" if _uses_display(script, words) else "",
         rest,
     ]
     source = "\n\n".join(part.strip("\n") for part in parts if part.strip())
-    return _Standalone(f"{source}\n", carried.arrays, missing)
+    return without_home(f"{source}\n")
 
 
 def _uses_display(script: Script, words: set[str]) -> bool:

@@ -1,6 +1,5 @@
 """What is being edited, with its history."""
 
-import hashlib
 from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
+from workbench.formats.disk import digest_of
 from workbench.graph import edits
 from workbench.graph.network import Network
 from workbench.graph.specs import Spec
@@ -28,20 +28,13 @@ def value_of(part: Part) -> str:
     return part.name if isinstance(part, Spec) else part.activation
 
 
-def digest_of(file: Path) -> bytes | None:
-    if not file.is_file():
-        return None
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
-
-
 @dataclass(eq=False)
 class Origin:
     """What all the edits of one network share, so that Undo never aims a save at another's file."""
 
     first: Network | None = None  # as it was given, opened or chosen
     path: Path | None = None  # absolute
-    digest: bytes | None = None  # of that file, when it was last read or written
+    digest: str | None = None  # of that file, when it was last read or written
     saved: "Draft | None" = None  # the one that can be had again from the file, or from the code
     breakpoints: set[Hashable] = field(default_factory=set)  # the identities of layers
 

@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from workbench import nn
-from workbench.base import memory
+from workbench.base import home_folder, memory
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import byte_size
 from workbench.codegen import to_source
 from workbench.formats import disk, files, input_files, net_json
+from workbench.formats.disk import digest_of
 from workbench.graph.network import Network
 from workbench.ui import feeds, forms, inspection, state, storage, wiring
 from workbench.ui.canvas import folding
 from workbench.ui.canvas import outline as outlines
 from workbench.ui.canvas.outline import Item, Outline
 from workbench.ui.debugger import Debugger
-from workbench.ui.document import Draft, History, Origin, digest_of
+from workbench.ui.document import Draft, History, Origin
 from workbench.ui.feeds import Feed
 from workbench.ui.literals import parsed, spelled
 from workbench.ui.running import attempts
@@ -308,4 +309,5 @@ class Editor(Debugger):
 
 
 def _shown(file: Path) -> str:
-    return str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+    here = Path.cwd()
+    return home_folder.hidden(str(file.relative_to(here) if file.is_relative_to(here) else file))

@@ -7,12 +7,11 @@ import platform
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import psutil
 
-from workbench.base import memory
+from workbench.base import home_folder, memory
 from workbench.base.wording import byte_size, listed
 from workbench.record.records import Record
 from workbench.record.scripts import ScriptRecord
@@ -30,6 +29,7 @@ class Reproduction:
     has_check: bool  # of its results
     has_expected_values: bool
     reproduced: bool
+    unset: Sequence[str]  # the variables of the run's `env` that it does not set
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ScriptReproduction:
     missing: Mapping[str, str]  # the variables that it lacks, and why
     versions: str
     reproduced: bool
+    unset: Sequence[str]  # the variables of the script's `env` that it does not set
 
 
 def _fenced(text: str, language: str = "text") -> str:
@@ -57,7 +58,7 @@ def as_markdown(record: Record, script: Reproduction, wrong: str, boundary: str,
         ending = failure.signal or record.status.replace("_", " ")
     place = f" in {re.sub(r'[^A-Za-z0-9_]', '', step.label).strip('_')}" if step else ""
     happens = failure.message if failure else wrong or "It finishes."
-    steps = _how_to_run(["data.npz"] if script.has_data_file else [], script.reproduced)
+    steps = _how_to_run(["data.npz"] if script.has_data_file else [], script)
     if not failure and not script.has_check:
         steps += " That only says that it ran: the script does not check its results."
     if script.source.count("\n") <= _MOST_PASTED_LINES:
@@ -89,7 +90,7 @@ def script_as_markdown(record: ScriptRecord, script: ScriptReproduction, boundar
     if record.repeats > 1:
         failures = round(record.failure_rate * record.repeats)
         happens.append(f"It failed {failures} of {record.repeats} times.")
-    steps = _how_to_run(script.files, script.reproduced)
+    steps = _how_to_run(script.files, script)
     if script.source.count("\n") <= _MOST_PASTED_LINES and len(script.source) <= _MOST_PASTED_TEXT:
         steps += f"\n\n{_fenced(script.source, 'python')}"
     missing = [f'The script lacks the variable "{x}". {why}' for x, why in script.missing.items()]
@@ -108,12 +109,13 @@ def script_as_markdown(record: ScriptRecord, script: ScriptReproduction, boundar
     return _page(f"Python script: {ending}", sections)
 
 
-def _how_to_run(files: Sequence[str], reproduced: bool) -> str:
+def _how_to_run(files: Sequence[str], script: Reproduction | ScriptReproduction) -> str:
     beside = f" beside {listed([f'`{name}`' for name in files])}" if files else ""
+    unset = listed([f"`{name}`" for name in script.unset])
     return (
         f"Run `python repro.py`{beside}. Run once in a fresh process, it "
-        f"{'did' if reproduced else 'did **not**'} reproduce this."
-    )
+        f"{'did' if script.reproduced else 'did **not**'} reproduce this."
+    ) + (unset and f" The first run also had {unset} in its environment.")
 
 
 def _page(title: str, sections: Mapping[str, str]) -> str:
@@ -150,8 +152,7 @@ def _machine() -> str:
 
 
 def _anonymous(text: str) -> str:
-    if len(home := str(Path.home())) > 1:  # first, since it may hold a space
-        text = text.replace(home, "~")
+    text = home_folder.hidden(text)  # first, since it may hold a space
     text = re.sub(r"\S*[/\\](?:site|dist)-packages(?=[/\\])", "…", text)
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         text = re.sub(rf"(?<=[/\\]){re.escape(getpass.getuser())}(?=[/\\])", "user", text)

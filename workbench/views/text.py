@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from workbench.base import home_folder
 from workbench.diagnose import Finding
 from workbench.record.failure import Failure
 from workbench.record.records import Record
@@ -16,9 +17,13 @@ _MOST_STDERR_LINES = 20
 
 
 def printable(text: str) -> str:
-    """Control characters as escapes, so that a layer's name cannot steer a terminal."""
+    """Returns `text` fit to show, to save in a notebook and to pass on.
+
+    The home folder becomes "~". Control characters become escapes, so that a layer's name cannot
+    steer a terminal.
+    """
     unsafe = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], home_folder.hidden(text))
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
@@ -28,7 +33,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 
 
 def last_lines(text: str, count: int = _MOST_STDERR_LINES) -> str:
-    lines = [line[:500] for line in text.strip("\n").splitlines()]
+    lines = [line[:500] for line in home_folder.hidden(text).strip("\n").splitlines()]
     return "\n".join(["…", *lines[-count:]] if len(lines) > count else lines)
 
 

@@ -1,7 +1,8 @@
 """Python values as source that makes them again, so that a `repro.py` needs none of a user's files.
 
 What is installed is imported. The user's own functions and classes are written out, with the
-variables that they use. Large arrays are left for the script to find in `data`.
+variables that they use. Only what the script may read is written, which `reading/` works out.
+Large arrays are left for the script to find in `data`.
 """
 
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.base.errors import WorkbenchError
+from workbench.codegen.carrying.reading import Reads, reads_of
 from workbench.codegen.carrying.values import Carrier
 from workbench.engine.devices import HostArray
 
@@ -24,12 +26,18 @@ def carry(
     data_name: str,
     script: str = "",
     is_in_function: bool = False,
+    reads: Reads | None = None,
 ) -> Carried:
-    """`script` is the code that will follow. Raises WorkbenchError for what cannot be written."""
+    """Writes as much of `variables` as `script`, the code that will follow, may read.
+
+    Without a script, they are written whole. `reads` spares following the script again. Raises
+    WorkbenchError for what cannot be written.
+    """
     shared: set[int] = set()
     try:
+        reads = reads or reads_of(script or f"print({', '.join(variables)})", variables)
         for _ in range(2):  # the first pass finds the objects that are used twice, and need names
-            carrier = Carrier(variables, data_name, script, is_in_function, shared)
+            carrier = Carrier(variables, data_name, script, reads, is_in_function, shared)
             source, shared = carrier.write(), carrier.shared
     except RecursionError:
         raise WorkbenchError("It holds objects that are nested too deeply.") from None

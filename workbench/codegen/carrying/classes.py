@@ -23,28 +23,34 @@ _DATACLASS_OPTIONS = {"init": True, "repr": True, "eq": True, "order": False, "f
 class Writer(Protocol):
     def expression(self, value: Any, wish: str = ...) -> str: ...
 
+    def has_member(self, kind: type, name: str) -> bool: ...
+
+    def is_constructed(self, kind: type) -> bool: ...
+
     def definition(self, function: FunctionType, name: str, owner: type | None = ...) -> str: ...
 
 
 def class_statement(kind: Any, name: str, writer: Writer) -> tuple[str, dict[str, Any]]:
     """The statement, and the attributes that can be set only once the class exists."""
-    members = {key: x for key, x in vars(kind).items() if not _is_automatic(key, x)}
+    members = {key: x for key, x in vars(kind).items() if not is_automatic(key, x)}
     bases = [writer.expression(base) for base in kind.__bases__ if base is not object]
     if type(kind) not in map(type, kind.__bases__):
         bases.append(f"metaclass={writer.expression(type(kind))}")
     decorator, body = "", []
     if issubclass(kind, enum.Enum):
         body = [f"{key} = {writer.expression(x.value)}" for key, x in kind.__members__.items()]
-        members = {key: x for key, x in members.items() if _is_written_in(kind, _function_of(x))}
+        members = {key: x for key, x in members.items() if is_written_in(kind, x)}
     elif issubclass(kind, tuple) and "_fields" in members:
-        fields, defaults = members["_fields"], list(members["_field_defaults"].values())
+        fields, defaults = members["_fields"], members["_field_defaults"].items()
+        defaults = [x if writer.has_member(kind, key) else None for key, x in defaults]
         arguments = f"{name!r}, {fields!r}, defaults={writer.expression(defaults)}"
         bases = [f"{writer.expression(collections.namedtuple)}({arguments})"]
-        members = {key: x for key, x in members.items() if _is_written_in(kind, _function_of(x))}
+        members = {key: x for key, x in members.items() if is_written_in(kind, x)}
     elif "__dataclass_params__" in vars(kind):
         decorator, body = _dataclass_decorator(kind, writer), list(_fields(kind, writer))
         fields = {field.name for field in dataclasses.fields(kind)}
-        members = {k: x for k, x in members.items() if k not in fields and not _is_generated(x)}
+        members = {k: x for k, x in members.items() if k not in fields and not is_generated(x)}
+    members = {key: x for key, x in members.items() if writer.has_member(kind, key)}
     later = {key: x for key, x in members.items() if isinstance(x, kind)}
     for key, member in members.items():
         if key not in later:
@@ -53,7 +59,7 @@ def class_statement(kind: Any, name: str, writer: Writer) -> tuple[str, dict[str
     return f"{header}\n" + textwrap.indent("\n\n".join(body or ["pass"]), "    "), later
 
 
-def _is_automatic(key: str, member: Any) -> bool:
+def is_automatic(key: str, member: Any) -> bool:
     is_slot = isinstance(member, GetSetDescriptorType | MemberDescriptorType)
     return key in _AUTOMATIC or is_slot or (key == "__hash__" and member is None)
 
@@ -69,21 +75,25 @@ def _function_of(member: Any) -> Any:
     return member
 
 
-def _is_written_in(kind: type, function: Any) -> bool:
+def is_written_in(kind: type, member: Any) -> bool:
+    """Tells whether `member` is a method from the body of the class `kind`."""
+    function = _function_of(member)
     return isinstance(function, FunctionType) and (
         function.__code__.co_qualname.split(".")[-2:-1] == [kind.__name__]
     )
 
 
-def _is_generated(member: Any) -> bool:
-    code = getattr(inspect.unwrap(member), "__code__", None) if callable(member) else None
+def is_generated(member: Any) -> bool:
+    """Tells whether `member` is a method that `dataclass` made."""
+    is_function = isinstance(member, FunctionType)
+    code = getattr(inspect.unwrap(member), "__code__", None) if is_function else None
     return code is not None and code.co_filename == "<string>"
 
 
 def _member(kind: type, key: str, member: Any, writer: Writer) -> str:
     function = _function_of(member)
     wrapper = "" if function is member else writer.expression(type(member))
-    if _is_written_in(kind, function) and function.__code__.co_name == key:
+    if is_written_in(kind, function) and function.__code__.co_name == key:
         definition = writer.definition(function, key, kind)
         return f"@{wrapper}\n{definition}" if wrapper else definition
     if isinstance(member, property):
@@ -106,11 +116,14 @@ def _fields(kind: Any, writer: Writer) -> Iterator[str]:
     usual = {"default": dataclasses.MISSING, "default_factory": dataclasses.MISSING}
     flags = {"init": True, "compare": True, "kw_only": False}
     for field in dataclasses.fields(kind):
-        options = {
-            key: writer.expression(getattr(field, key))
-            for key, default in (usual | flags).items()
-            if getattr(field, key) is not default
-        }
+        is_read = writer.has_member(kind, field.name)
+        if not is_read and not writer.is_constructed(kind):
+            continue
+        given = {key: getattr(field, key) for key in usual | flags}
+        given = {key: x for key, x in given.items() if x is not (usual | flags)[key]}
+        if not is_read and given.keys() & usual.keys():
+            given = {"default": None} | {key: x for key, x in given.items() if key in flags}
+        options = {key: writer.expression(x) for key, x in given.items()}
         value = options.get("default", "")
         if options.keys() - {"default"}:
             arguments = ", ".join(f"{key}={x}" for key, x in options.items())

@@ -4,11 +4,17 @@ import contextlib
 import importlib
 import io
 import operator
+import os
 import pickle
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from workbench.base import home_folder
 from workbench.base.pickling import Call, place_of_sentinel
 from workbench.base.user_modules import is_users
 
@@ -24,6 +30,9 @@ def is_library(module: ModuleType | None) -> bool:
 
 def place_in_library(value: Any) -> tuple[str, str] | None:
     """The module and the dotted name by which it can be imported."""
+    is_users_own = not is_library(sys.modules.get(type(value).__module__))
+    if is_users_own or isinstance(value, Mapping):  # `__getattr__` may take any name for a key
+        return None
     home = getattr(value, "__module__", None)
     module = sys.modules.get(home) if isinstance(home, str) else None
     for name in (getattr(value, "__qualname__", None), getattr(value, "__name__", None)):
@@ -33,7 +42,21 @@ def place_in_library(value: Any) -> tuple[str, str] | None:
     return None
 
 
+def names_home(value: Any) -> bool:
+    """Tells whether `value`, if it is text, a path or an array of text, holds the home folder."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "US" and any(map(names_home, value.flat))
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    return isinstance(value, str | Path) and bool(home_folder.pattern().search(str(value)))
+
+
 class _LibraryPickler(pickle.Pickler):
+    def persistent_id(self, thing: Any) -> None:
+        """Refuses a path in the home folder, which source can spell without the user's name."""
+        if thing is os.environ or names_home(thing):
+            raise pickle.PicklingError
+
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, type | FunctionType) and not is_library(
             sys.modules.get(thing.__module__)

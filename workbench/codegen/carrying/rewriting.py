@@ -15,7 +15,7 @@ Definition = ast.FunctionDef | ast.Lambda
 def strip(node: Definition) -> None:
     """Takes off all that Python evaluated when it met the definition, whose results are known."""
     node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-    for argument in _arguments(node):
+    for argument in arguments_of(node):
         argument.annotation = None
     if isinstance(node, ast.FunctionDef):
         node.decorator_list, node.returns = [], None
@@ -25,7 +25,7 @@ def expression(source: str) -> ast.expr:
     return ast.parse(source, mode="eval").body
 
 
-def _arguments(node: Definition) -> Iterator[ast.arg]:
+def arguments_of(node: Definition | ast.AsyncFunctionDef) -> Iterator[ast.arg]:
     given = node.args
     yield from filter(None, [*given.posonlyargs, *given.args, given.vararg])
     yield from filter(None, [*given.kwonlyargs, given.kwarg])
@@ -33,18 +33,33 @@ def _arguments(node: Definition) -> Iterator[ast.arg]:
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """Those of one function's scope."""
-    scopes = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
+    scopes = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.comprehension)
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, scopes):
             yield from _own_nodes(child)
 
 
-def _locals_of(node: Definition) -> set[str]:
-    own, outer = {x.arg for x in _arguments(node)}, set()
+def captured_by(node: ast.AST) -> list[str]:
+    """Returns the name that `node` binds if it is an `except` clause or a pattern."""
+    match node:
+        case ast.ExceptHandler(name=str(name)) | ast.MatchMapping(rest=str(name)):
+            return [name]
+        case ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
+            return [name]
+    return []
+
+
+def locals_of(node: Definition | ast.AsyncFunctionDef | ast.ClassDef | ast.Module) -> set[str]:
+    """Returns the names that the function, class or module `node` binds in its own scope."""
+    formals = () if isinstance(node, ast.ClassDef | ast.Module) else arguments_of(node)
+    own, outer = {x.arg for x in formals}, set()
     for child in _own_nodes(node):
+        own.update(captured_by(child))
         match child:
-            case ast.Name(name, ast.Store()) | ast.FunctionDef(name) | ast.ClassDef(name):
+            case ast.Name(name, ast.Store()) | ast.ClassDef(name):
+                own.add(name)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
                 own.add(name)
             case ast.alias(name, asname):
                 own.add(asname or name.partition(".")[0])
@@ -67,7 +82,7 @@ class Rewriter(ast.NodeTransformer):
         self._package, self._name_of_module = package, name_of_module
 
     def _visit_scope(self, node: Definition) -> Definition:
-        outer, own = self._renamed, _locals_of(node)
+        outer, own = self._renamed, locals_of(node)
         self.visit(node.args)
         self._renamed = {name: new for name, new in outer.items() if name not in own}
         arguments, node.args = node.args, ast.arguments([], [], None, [], [], None, [])
@@ -115,4 +130,4 @@ def with_explicit_super(node: Definition) -> None:
     for call in _own_nodes(node):
         match call:
             case ast.Call(ast.Name("super"), []):
-                call.args = [expression("__class__"), expression(next(_arguments(node)).arg)]
+                call.args = [expression("__class__"), expression(next(arguments_of(node)).arg)]

@@ -3,15 +3,18 @@
 import ast
 import contextlib
 import copyreg
+import dataclasses
 import dis
 import functools
 import math
+import os
+import pathlib
 import pickle
 import re
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -22,15 +25,23 @@ from workbench.base.namespaces import submodules_used
 from workbench.base.pickling import nested_code
 from workbench.codegen.carrying import rewriting
 from workbench.codegen.carrying.classes import class_statement
-from workbench.codegen.carrying.libraries import is_library, library_pickle, place_in_library
+from workbench.codegen.carrying.libraries import (
+    is_library,
+    library_pickle,
+    names_home,
+    place_in_library,
+)
 from workbench.codegen.carrying.names import Names
+from workbench.codegen.carrying.reading import Reads
+from workbench.codegen.carrying.reading.real_objects import attributes_of, is_library_mapping
 from workbench.engine.devices import HostArray
 from workbench.formats.functions import definition_of
 from workbench.graph.specs import SMALL
 
 _CACHED = type(functools.cache(abs))
 _MOST_INLINE_BYTES = 300
-_READS_ANY_ATTRIBUTE = {"vars", "__dict__"}
+# Stands in for the mapping of a configuration library, whose keys are attributes too.
+_SETTINGS = 'type("Settings", (dict,), {"__getattr__": dict.get})'
 
 
 class Carrier:
@@ -41,6 +52,7 @@ class Carrier:
         variables: Mapping[str, Any],
         data_name: str,
         script: str,
+        reads: Reads,
         is_in_function: bool,
         shared: set[int],
     ) -> None:
@@ -54,12 +66,11 @@ class Carrier:
         self._written: dict[int, tuple[Any, str | None]] = {}  # with the object, to keep its id
         self._variables: dict[Any, str] = {("__main__", name): name for name in variables}
         self._pending = deque(variables.items())
-        self._modules: list[tuple[str, dict[str, Any]]] = []  # with the attributes not yet written
-        self._words = set(re.findall(r"\w+", script))
+        self._reads = reads
         self._import_submodules(script, variables)
 
     def write(self) -> str:
-        while self._pending or self._add_used_attributes():
+        while self._pending:
             target, value = self._pending.popleft()
             if isinstance(value, ModuleType) and is_library(value) and target.isidentifier():
                 self._import_module(value, target)
@@ -68,14 +79,6 @@ class Carrier:
         parts = (f"\n{x}\n" if "\n" in x else x for x in self._statements)
         body = "\n".join(parts).replace("\n\n\n", "\n\n").strip("\n")
         return "\n\n".join(filter(None, ["\n".join(sorted(self._imports, key=_order)), body]))
-
-    def _add_used_attributes(self) -> bool:
-        """Of the user's modules, since a data set may lie beside the setting that is wanted."""
-        for name, attributes in self._modules:
-            takes_all = bool(self._words & _READS_ANY_ATTRIBUTE)
-            for key in [key for key in attributes if takes_all or key in self._words]:
-                self._pending.append((f"{name}.{key}", attributes.pop(key)))
-        return bool(self._pending)
 
     def expression(self, value: Any, wish: str = "value", is_own_name: bool = False) -> str:
         """`wish` names it, if it needs a name. With `is_own_name`, that name is its already."""
@@ -113,7 +116,7 @@ class Carrier:
         if value is None or value is ... or type(value) in (bool, int, float, str, range, bytes):
             return repr(value)
         if type(value) is tuple:
-            return f"({', '.join(map(self.expression, value))}{',' * (len(value) == 1)})"
+            return f"({self._items(value)}{',' * (len(value) == 1)})"
         if isinstance(value, np.dtype) and value.kind in "biufc" and value.isnative:
             return f'{self.expression(np, "np")}.dtype("{value.name}")'
         if isinstance(value, np.generic) and value.dtype.kind in "biufc" and value.itemsize <= 8:
@@ -153,12 +156,15 @@ class Carrier:
     def _made(self, value: Any, wish: str, name: Callable[..., str]) -> str:
         """An expression for it. Whatever needs statements gets a name, by calling `name`."""
         if type(value) is list:
-            return f"[{', '.join(map(self.expression, value))}]"
+            return f"[{self._items(value)}]"
         if type(value) is dict:
-            pairs = (
-                f"{self.expression(k)}: {self.expression(x, _hint(k))}" for k, x in value.items()
-            )
-            return f"{{{', '.join(pairs)}}}"
+            return self._dict(value)
+        if value is os.environ:  # the reader's own
+            return f"{self.expression(os)}.environ"
+        if isinstance(value, pathlib.Path):
+            return f"{self.expression(pathlib)}.Path({str(value)!r})"
+        if type(value) is np.ndarray and names_home(value):
+            return f"{self.expression(np)}.array({self.expression(value.tolist())})"
         if type(value) in (set, frozenset):
             return f"{type(value).__name__}([{', '.join(map(self.expression, value))}])"
         if type(value) is np.ndarray and value.dtype.kind in "biufc":
@@ -185,9 +191,56 @@ class Carrier:
             return self._class(value, name(value.__name__))
         if isinstance(value, ModuleType):
             return self._module(value, name())
+        if self._reads.is_partly_read(value):
+            return self._partly_read_object(value, name)
         if (pickled := library_pickle(value)) is not None:
             return self._unpickling(pickled, wish)
         return self._object(value, name)
+
+    def _items(self, sequence: Sequence[Any]) -> str:
+        """Writes the items of `sequence`, with None in the places that are never read."""
+        fields = getattr(sequence, "_fields", range(len(sequence)))
+        return ", ".join(
+            self.expression(item)
+            if self._reads.has_part(sequence, index)
+            or self._reads.has_part(sequence, fields[index])
+            else "None"
+            for index, item in enumerate(sequence)
+        )
+
+    def _dict(self, mapping: Mapping[Any, Any]) -> str:
+        items = self._reads.items_of(mapping).items()
+        pairs = (f"{self.expression(k)}: {self.expression(x, _hint(k))}" for k, x in items)
+        return f"{{{', '.join(pairs)}}}"
+
+    def _partly_read_object(self, value: Any, name: Callable[[], str]) -> str:
+        """Writes a blank object of the class of `value`, and gives it the parts that are read."""
+        if is_library_mapping(value):
+            return f"{_SETTINGS}({self._dict(value)})"
+        kind = self.expression(type(value))
+        if isinstance(value, tuple):
+            return f"tuple.__new__({kind}, [{self._items(value)}])"
+        self._statements.append(f"{(own := name())} = {kind}.__new__({kind})")
+        if isinstance(value, defaultdict):
+            factory = self.expression(value.default_factory)
+            self._statements.append(f"{own}.default_factory = {factory}")
+        if isinstance(value, dict):
+            base = self.expression(OrderedDict if isinstance(value, OrderedDict) else dict)
+            self._statements.append(f"{base}.update({own}, {self._dict(value)})")
+        attributes = attributes_of(value).items()
+        state = {key: x for key, x in attributes if self._reads.has_part(value, key)}
+        # `dataclasses.replace` asks for every field.
+        if dataclasses.is_dataclass(type(value)) and self.is_constructed(type(value)):
+            state = dict.fromkeys(x.name for x in dataclasses.fields(value)) | state
+        if state:
+            self._statements.append(f"vars({own}).update({self.expression(state)})")
+        return own
+
+    def has_member(self, kind: type, name: str) -> bool:
+        return self._reads.has_part(kind, name)
+
+    def is_constructed(self, kind: type) -> bool:
+        return self._reads.is_constructed(kind)
 
     def _stored(self, array: HostArray, wish: str) -> str:
         key = f"variable {len(self.arrays)} {wish}"
@@ -221,9 +274,9 @@ class Carrier:
         except WorkbenchError as error:
             raise WorkbenchError(f'It uses "{function.__qualname__}". {error}') from None
         rewriting.strip(node)
+        node = self._reads.trimmed(function.__code__.co_filename, node)
         if owner is None and "__class__" in function.__code__.co_freevars:
             rewriting.with_explicit_super(node)
-        self._words.update(re.findall(r"\w+", ast.unparse(node)))
         renamed = self._outer_variables(function, node, owner)
         package = function.__globals__.get("__package__")
         rewriting.Rewriter(renamed, self._is_in_function, package, self._module_name).visit(node)
@@ -253,7 +306,8 @@ class Carrier:
         renamed, namespace = {}, function.__globals__
         home = namespace.get("__name__", "")
         is_installed = is_library(sys.modules.get(home))
-        used = {k: namespace[k] for k in _globals_read(function) if k in namespace}
+        words = set(re.findall(r"\w+", ast.unparse(node)))  # of what is left of it
+        used = {k: namespace[k] for k in _globals_read(function) if k in namespace and k in words}
         for name, value in used.items():
             if is_installed and not isinstance(value, ModuleType):
                 renamed[name] = self._import_from(home, name, self._names.new(name, value))
@@ -264,7 +318,7 @@ class Carrier:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
             with contextlib.suppress(ValueError):  # not assigned yet
-                if name != "__class__" or owner is None:
+                if name in words and (name != "__class__" or owner is None):
                     wish = name.strip("_") if name == "__class__" else name
                     renamed[name] = self._variable(id(cell), wish, cell.cell_contents)
         return renamed
@@ -284,8 +338,9 @@ class Carrier:
     def _module(self, module: ModuleType, name: str) -> str:
         maker = f"{self.expression(types)}.ModuleType"
         self._statements.append(f"{name} = {maker}({module.__name__!r})")
-        attributes = {key: x for key, x in vars(module).items() if not key.startswith("__")}
-        self._modules.append((name, attributes))
+        for key, value in vars(module).items():
+            if not key.startswith("__") and self._reads.has_part(module, key):
+                self._pending.append((f"{name}.{key}", value))
         return name
 
     def _object(self, value: Any, name: Callable[[], str]) -> str:
@@ -306,7 +361,7 @@ class Carrier:
             self._statements.append(f"{own}.extend({self.expression(items)})")
         for key, item in pairs or ():
             self._statements.append(f"{own}[{self.expression(key)}] = {self.expression(item)}")
-        if state is not None and hasattr(value, "__setstate__"):
+        if state is not None and hasattr(type(value), "__setstate__"):
             self._statements.append(f"{own}.__setstate__({self.expression(state)})")
         elif state is not None:
             for part in filter(None, state if isinstance(state, tuple) else [state]):

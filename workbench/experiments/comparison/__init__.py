@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from workbench.backends.recorder import Recorder
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import counted, for_print, quoted
 from workbench.engine import dtypes
@@ -107,7 +108,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = rankings.as_text(self.rows) if max(self.errors.values(), default=0) > 1e-4 else ""
-        return "\n\n".join(filter(None, [self._headline, table]))
+        return home_folder.hidden("\n\n".join(filter(None, [self._headline, table])))
 
     __str__ = for_print
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import counted, listed, quoted
 from workbench.engine.devices import HostArray
@@ -56,7 +57,7 @@ class Shrunk:
         ending = "" if self.is_complete else ", and stopped early"
         said = self.run.failure or next(iter(self.run.findings), "")
         parts = [f"Shrunk in {self.tries:,} tries{ending}.", what, str(said), self.boundary]
-        return "\n\n".join(part.rstrip() for part in parts if part)
+        return home_folder.hidden("\n\n".join(part.rstrip() for part in parts if part))
 
 
 def shrink(

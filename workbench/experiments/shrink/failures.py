@@ -17,6 +17,7 @@ from workbench.experiments.shrink.tapes import TapeCase
 from workbench.record.records import Record
 from workbench.record.spec import RunSpec, Settings
 from workbench.record.store import Key
+from workbench.runs import shared_environment
 from workbench.runs.reproduction import Notes, is_reproducible, signature
 from workbench.runs.result import Run, record_of, require_started
 
@@ -57,7 +58,11 @@ class Target:
             yield "the backward pass", "the forward pass alone", replace(settings, backward=False)
         yield from registry.find(settings.backend).variations(settings)
         if settings.env:
-            yield str(dict(settings.env)), "those unset", replace(settings, env={})
+            yield (
+                shared_environment.described(settings.env),
+                "those unset",
+                replace(settings, env={}),
+            )
         if self.record.tape:  # whose types and devices are written in its calls
             return
         if precision := settings.precision:

@@ -1,0 +1,19 @@
+"""Works out which parts of its variables and modules a script can read, without running it.
+
+A report should hold `cfg.size` if the script reads that, and not `cfg.api_key`. The script may
+crash, so it is not run. Its syntax is followed instead, over stand-ins for the real objects:
+
+    values.py    a stand-in for each object, which notes the keys that are read
+    heap.py      makes stand-ins of real objects, and reads and writes their parts
+    objects.py   Python's rules for attributes, items and calls
+    syntax.py    follows statements and expressions, again and again until nothing new is read
+    results.py   the answers: which parts to carry, and source without what is never used
+
+Each expression has a set of possible values, whatever the order of the statements. An object that
+reaches code which is not followed, such as a library's, *escapes*: all of it may be read. So the
+analysis can keep too much, and should never keep too little.
+"""
+
+from workbench.codegen.carrying.reading.results import Reads, reads_of
+
+__all__ = ["Reads", "reads_of"]

@@ -1,0 +1,114 @@
+"""The functions of Python's own that read only a known part of their arguments."""
+
+import ast
+
+from workbench.codegen.carrying.reading import real_objects as real
+from workbench.codegen.carrying.reading.objects import Objects
+from workbench.codegen.carrying.reading.values import Arguments, Kind, Link, Value, Values
+
+_DESCRIPTORS = {
+    "builtins.staticmethod": "staticmethod",
+    "builtins.classmethod": "classmethod",
+    "builtins.property": "property",
+    "functools.cached_property": "property",
+}
+# The function that one of these returns passes its arguments on untouched.
+_TRANSPARENT = {
+    "functools.wraps", "functools.cache", "functools.lru_cache", "torch.no_grad",
+    "torch.enable_grad", "torch.inference_mode", "abc.abstractmethod",
+}  # fmt: skip
+
+
+def call(objects: Objects, name: str, given: Arguments, node: ast.AST) -> Values | None:
+    """Returns the result of the library's function `name`, or None if that is not known."""
+    heap = objects.heap
+    if given.has_unknown:
+        return None
+    match name.removeprefix("builtins."), given.positional:
+        case ("getattr" | "hasattr") as function, [owners, names, *default]:
+            keys = objects.keys_of(names)
+            found = set().union(*default, *(objects.attribute(x, y) for x in owners for y in keys))
+            return found if function == "getattr" else {heap.unknown}
+        case "setattr", [owners, names, values]:
+            for owner in owners:
+                for key in objects.keys_of(names):
+                    objects.set_attribute(owner, key, values)
+        case "vars", [owners]:
+            return set().union(*(objects.attribute(x, "__dict__") for x in owners))
+        case "len", [owners]:
+            for owner in owners:
+                objects.measure(owner, "__len__")
+        case "type", [owners] if all(x.linked(Link.CLASS) for x in owners):
+            return set().union(*(x.linked(Link.CLASS) for x in owners))
+        case "isinstance", [owners, kinds]:
+            heap.escape(x for x in kinds if x.kind is not Kind.CLASS)
+            heap.escape(x for x in owners if _is_replaced_if_unused(x))
+        case "copy.copy" | "copy.deepcopy", [owners] if not any(map(_has_own_copy, owners)):
+            return owners
+        case "dataclasses.replace", [owners] if not given.mappings:
+            return _replaced(objects, owners, given)
+        case "dict", sources if len(sources) < 2 and all(map(_are_dicts, sources)):
+            return {_filled(objects, objects.dict_of(set().union(*sources), node), given)}
+        case _, [] if name in real.NAMESPACES:
+            instance = heap.made((node, "namespace"), Kind.INSTANCE)
+            heap.store(instance, Link.CLASS, {heap.library(name)})
+            return {_filled(objects, instance, given)}
+        case "dataclasses.field", []:
+            options = dict(given.keywords)
+            made = objects.call(options.pop("default_factory", set()), Arguments())
+            made |= options.pop("default", set())
+            heap.escape(set().union(*options.values()))
+            return made
+        case "functools.partial", [functions, *rest]:
+            partial = heap.made((node, "partial"), Kind.BOUND)
+            partial.arguments = Arguments(rest, given.keywords, given.mappings)
+            heap.store(partial, Link.FUNCTION, functions)
+            return {partial}
+        case _:
+            return None
+    return {heap.unknown}
+
+
+def decorate(objects: Objects, name: str, values: Values, node: ast.AST) -> Values | None:
+    """Returns `values` under the library's decorator `name`, or None if that is not known."""
+    if name in _DESCRIPTORS:
+        descriptor = objects.heap.made((node, name), Kind.DESCRIPTOR, name=_DESCRIPTORS[name])
+        objects.heap.store(descriptor, Link.FUNCTION, values)
+        return {descriptor}
+    if name == "dataclasses.dataclass" and isinstance(node, ast.ClassDef):
+        annotated = (x for x in node.body if isinstance(x, ast.AnnAssign))
+        fields = [x for x in annotated if "ClassVar" not in ast.unparse(x.annotation)]
+        for kind in values:
+            kind.fields = [ast.unparse(x.target) for x in fields]
+        return values
+    return values if name in _TRANSPARENT else None
+
+
+def _are_dicts(values: Values) -> bool:
+    return all(x.kind is Kind.DICT for x in values)
+
+
+def _is_replaced_if_unused(value: Value) -> bool:
+    return value.kind is Kind.CONSTANT or real.is_library_mapping(value.real)
+
+
+def _has_own_copy(value: Value) -> bool:
+    hooks = ("__copy__", "__deepcopy__", "__getstate__", "__setstate__", "__reduce__")
+    return any(kind.defines(name) for kind in value.ancestors() for name in hooks)
+
+
+def _replaced(objects: Objects, owners: Values, given: Arguments) -> Values | None:
+    if any(x.kind is not Kind.INSTANCE or not x.linked(Link.CLASS) for x in owners):
+        return None
+    for owner in owners:
+        _filled(objects, owner, given)
+        for made in objects.call(owner.linked(Link.CLASS), given):
+            objects.heap.store(made, Link.SOURCES, {owner})
+    return owners.union(*(objects.call(x.linked(Link.CLASS), given) for x in owners))
+
+
+def _filled(objects: Objects, holder: Value, given: Arguments) -> Value:
+    objects.heap.store(holder, Link.SOURCES, given.mappings)
+    for name, values in given.keywords.items():
+        objects.heap.store(holder, name, values)
+    return holder

@@ -1,0 +1,119 @@
+"""The answers of the analysis: which parts of an object to carry, and which of a source."""
+
+import ast
+import contextlib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from workbench.codegen.carrying.reading.heap import Heap
+from workbench.codegen.carrying.reading.syntax import Follower
+from workbench.codegen.carrying.reading.values import Kind, Position, Value, position_of
+
+_Node = TypeVar("_Node", bound=ast.AST)
+
+
+class Reads:
+    """What a script may read. `reads_of` makes it. Of an object that it never met, all is read."""
+
+    def __init__(self, follower: Follower, sources: Mapping[str, str]) -> None:
+        self._heap, self._modules, self._sources = follower.heap, follower.modules, sources
+        functions = [*follower.functions, *follower.heap.real.values()]
+        self._never_run = _positions(functions) - _positions(list(follower.objects.running))
+        used = {place for x, place in follower.constants.items() if x.is_whole}
+        self._unused = set(follower.constants.values()) - used
+        self._classes = [x for x in self._heap.real.values() if x.kind is Kind.CLASS]
+
+    def has_variable(self, name: str) -> bool:
+        return name in self._heap.script.read
+
+    def is_partly_read(self, thing: Any) -> bool:
+        return self._partly_read(thing) is not None
+
+    def has_part(self, thing: Any, key: Any) -> bool:
+        """Tells whether the attribute, key or index `key` of `thing` may be read."""
+        value = self._partly_read(thing)
+        return value is None or key in value.read
+
+    def items_of(self, mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Returns the items of `mapping` that may be read, and None where only the key may be."""
+        if (value := self._partly_read(mapping)) is None:
+            return dict(mapping)
+        keys = dict.fromkeys(mapping if value.are_keys_read else ())
+        return keys | {key: x for key, x in value.loaded.items() if key in mapping}
+
+    def is_constructed(self, kind: type) -> bool:
+        """Tells whether the class `kind`, or a subclass of it, may be called."""
+        return not self.is_partly_read(kind) or any(
+            issubclass(x.real, kind) and (x.is_whole or "__init__" in x.read) for x in self._classes
+        )
+
+    def trimmed(self, file: str, node: _Node) -> _Node:
+        """Returns `node` of `file` with None for unused constants, and no code that never runs."""
+        return _Trimmer(file, self._never_run, self._unused).visit(node)
+
+    def modules(self) -> dict[str, str]:
+        """Returns the source of each module that is imported, without what is never used."""
+        imported = {file: x for file, x in self._sources.items() if file in self._modules}
+        return {file: self._trimmed_module(file, source) for file, source in imported.items()}
+
+    def _trimmed_module(self, file: str, source: str) -> str:
+        try:
+            tree = ast.parse(source)
+        except (SyntaxError, ValueError):  # which is then the fault to show
+            return source
+        scope = self._modules[file]
+        if not scope.is_whole and "__all__" not in scope.names:
+            tree.body = [x for x in tree.body if not self._is_needless(x, scope)]
+        return ast.unparse(self.trimmed(file, tree)) + "\n"
+
+    def _is_needless(self, statement: ast.stmt, scope: Value) -> bool:
+        """Tells whether `statement` does nothing but bind names that nobody reads."""
+        match statement:
+            case ast.FunctionDef(name, decorator_list=[]):
+                return name not in scope.read and not name.startswith("__")
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                with contextlib.suppress(ValueError, TypeError):
+                    ast.literal_eval(value or ast.Constant(None))
+                    return name not in scope.read
+        return False
+
+    def _partly_read(self, thing: Any) -> Value | None:
+        value = self._heap.real.get(id(thing))
+        return value if value and not value.is_whole else None
+
+
+def reads_of(script: str, variables: Mapping[str, Any], modules: Mapping[str, str] = {}) -> Reads:
+    """Follows `script`, which starts with `variables`, and may import the user's `modules`.
+
+    `modules` are sources, by their paths from the folder of the script.
+    """
+    follower = Follower(Heap(variables), {file: _parsed(x) for file, x in modules.items()})
+    follower.follow(_parsed(script))
+    return Reads(follower, modules)
+
+
+def _parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):  # none of it runs
+        return ast.Module([], [])
+
+
+def _positions(functions: list[Value]) -> set[Position]:
+    return {position_of(x.file, x.definition) for x in functions if x.definition}
+
+
+class _Trimmer(ast.NodeTransformer):
+    def __init__(self, file: str, never_run: set[Position], unused: set[Position]) -> None:
+        self._file, self._never_run, self._unused = file, never_run, unused
+
+    def _visit_function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Any:
+        if position_of(self._file, node) in self._never_run:
+            stub = ast.copy_location(ast.Constant(...), node)
+            node.body = stub if isinstance(node, ast.Lambda) else [ast.Expr(stub)]
+        return self.generic_visit(node)
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _visit_function
+
+    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+        return ast.Constant(None) if position_of(self._file, node) in self._unused else node

@@ -1,0 +1,99 @@
+"""The folder of a report, in which only the untouched files of an earlier report are replaced."""
+
+import contextlib
+import glob
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from workbench.base.errors import WorkbenchError
+from workbench.base.wording import quoted
+from workbench.engine.devices import HostArray
+from workbench.formats import disk
+
+SCRIPT, DATA, PAGE = "repro.py", "data.npz", "report.md"
+_LIST = ".workbench-report.json"  # the digest of each file, as it was written
+
+
+class ReportFolder:
+    """Knows which files in `path` a report wrote. Every other file there is the user's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        listed = _read_list(path / _LIST)
+        self._digests = {name: x for name, x in listed.items() if self._digest(name) == x}
+
+    def check(self, names: Collection[str] = (SCRIPT, PAGE)) -> None:
+        """Raises WorkbenchError if writing `names` would replace a file of the user's."""
+        taken = [x for x in names if x not in self._digests and os.path.lexists(self.path / x)]
+        if taken:
+            raise WorkbenchError(
+                f"That would replace {quoted(taken)}, which no report wrote, or which someone has "
+                "edited since. Choose another folder, or move what you want to keep and delete "
+                "the rest."
+            )
+
+    def write_program(self, sources: Mapping[str, str], arrays: Mapping[str, HostArray]) -> None:
+        """Replaces the earlier report by `sources`, which are by file name, and their `arrays`."""
+        names = [*sources, *([DATA] if arrays else [])]
+        self.check([*names, PAGE])
+        for name in self._digests.keys() - names:
+            self._remove(name)
+        for name, source in sources.items():
+            self.write_text(name, source)
+        if arrays:
+            with self._writing(DATA) as draft:
+                disk.write_npz(draft, arrays)
+
+    def write_text(self, name: str, text: str) -> None:
+        with self._writing(name) as draft:
+            draft.write_text(text, "utf-8", "backslashreplace", "\n")
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        self.check([name])
+        (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        with disk.replacing(file) as draft:
+            yield draft
+        _remove_bytecode(file)
+        self._digests[name] = self._digest(name)
+        with disk.replacing(self.path / _LIST) as draft:
+            draft.write_text(json.dumps({"files": self._digests}, indent=2) + "\n", "utf-8")
+
+    def _remove(self, name: str) -> None:
+        (self.path / name).unlink()
+        del self._digests[name]
+        _remove_bytecode(self.path / name)
+        for package in Path(name).parents[:-1]:
+            _remove_if_empty(self.path / package)
+
+    def _digest(self, name: str) -> str | None:
+        """Returns None for a name that leads out of the folder, or through a link."""
+        file = self.path.resolve() / name
+        is_inside = file.resolve() == file and file.is_relative_to(self.path.resolve())
+        return disk.digest_of(file) if is_inside else None
+
+
+def _read_list(file: Path) -> dict[str, str | None]:
+    if not file.is_file():
+        return {}
+    with contextlib.suppress(ValueError):
+        match json.loads(file.read_bytes()):
+            case {"files": dict(digests)}:
+                return {name: x for name, x in digests.items() if isinstance(x, str)}
+    raise WorkbenchError(f'"{file.name}" in it is damaged. Choose another folder.')
+
+
+def _remove_bytecode(file: Path) -> None:
+    """Deletes what Python compiled from `file`, which holds its old text and its full path."""
+    if file.suffix == ".py":
+        cache = file.with_name("__pycache__")
+        for compiled in cache.glob(f"{glob.escape(file.stem)}.*.pyc"):
+            compiled.unlink()
+        _remove_if_empty(cache)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,65 @@
+"""Chooses which variables of a run's `env` go into a script for others. Some may be secrets."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+
+Environment = Mapping[str, str]
+
+# These change how Python, the loader and the numerical libraries compute.
+_SETTING = re.compile(
+    "PYTHON|LD_|DYLD_|MALLOC_|GLIBC_|OMP_|GOMP_|KMP_|MKL_|OPENBLAS_|DNNL_|ONEDNN_|NPY_|ATEN_|"
+    "CUDA_|CUDNN_|CUBLAS_|NCCL_|CUPY_|TORCH|PYTORCH_|MXNET_|ORT_|XLA_|JAX_|TF_"
+)
+_SECRET_NAME = re.compile("KEY|TOKEN(?!IZ)|SECRET|PASSW|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
+_ADDRESS_WITH_LOGIN = re.compile(r"://[^/\s]+@")
+
+
+def surely_needed(env: Environment, source: str = "") -> dict[str, str]:
+    """Returns the variables that `source` names in a string, and the settings of libraries."""
+    return {
+        name: value
+        for name, value in env.items()
+        if re.search(f"[\"']{re.escape(name)}[\"']", source)
+        or (_SETTING.match(name) and not _looks_secret(name, value))
+    }
+
+
+def possibly_needed(env: Environment, source: str = "") -> dict[str, str]:
+    """Also returns those that are no secret by their looks, and no copy of this process's own."""
+    others = {k: x for k, x in env.items() if os.environ.get(k) != x and not _looks_secret(k, x)}
+    return others | surely_needed(env, source)
+
+
+def least_that_reproduces(
+    env: Environment, source: str, reproduces: Callable[[Environment], bool]
+) -> tuple[Environment, bool]:
+    """Returns the variables to share, and whether `reproduces` held for them.
+
+    One that is only possibly needed is shared if the script is seen to end otherwise without it.
+    """
+    least, most = surely_needed(env, source), possibly_needed(env, source)
+    if reproduces(least):
+        return least, True
+    if most == least or not reproduces(most):
+        return least, False
+    for name in sorted(most.keys() - least.keys()):
+        fewer = {key: x for key, x in most.items() if key != name}
+        if fewer != least and reproduces(fewer):
+            most = fewer
+    return most, True
+
+
+def left_out(env: Environment, shared: Environment) -> list[str]:
+    """Returns the names that the user set and that are not `shared`."""
+    return [k for k, x in env.items() if k not in shared and os.environ.get(k) != x]
+
+
+def described(env: Environment) -> str:
+    """Returns `env` as text, with the values of only the libraries' settings."""
+    shown = surely_needed(env)
+    return str(shown | dict.fromkeys(left_out(env, shown), "…"))
+
+
+def _looks_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _ADDRESS_WITH_LOGIN.search(str(value)))
