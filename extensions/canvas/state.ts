@@ -183,6 +183,7 @@ export interface Editing {
   init: string;
   seed: string;
   feeds: Record<string, string>;
+  savesInputs: boolean | null;
   outputs: string[];
 }
 
@@ -212,6 +213,7 @@ export interface Status {
   init: string;
   seed: string;
   feeds: Record<string, string>;
+  savesInputs: boolean | null;
   outputs: string[];
   subject: "network" | "module" | "run";
   breakpoints: string[];

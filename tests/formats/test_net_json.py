@@ -50,6 +50,12 @@ def test_the_version_2_sample_opens_whole():
     assert feed.content.tolist() == [[1, 2]]
 
 
+def test_the_version_2_notebook_opens_with_the_input_that_it_holds():
+    draft = storage.opened(SAMPLES / "version-2.ipynb")
+    assert draft.network.layers["fc"].units == 3
+    assert draft.feed("x").content.tolist() == [[1, 2]]
+
+
 @pytest.mark.parametrize(
     "constant",
     [

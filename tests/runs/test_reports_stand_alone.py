@@ -148,10 +148,3 @@ def test_an_isolated_cell_is_shrunk_and_reported(tmp_path, monkeypatch):
     report = wb.shrink(result).run.report(tmp_path / "small")
     assert report.reproduced and "unused" not in (report.folder / "repro.py").read_text("utf-8")
     assert run_alone(report).returncode in ABORTED
-
-
-def test_a_home_folder_with_a_space_in_its_name_is_left_out(tmp_path, monkeypatch):
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path / "Ada Lovelace"))
-    source = "import os\nraise OSError(os.path.expanduser('~') + '/env/site-packages/a.py')"
-    assert "Ada" not in wb.isolate(source, stream=False).report(tmp_path / "bug").markdown

@@ -1,3 +1,5 @@
+import json
+
 import nbformat
 from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
@@ -6,6 +8,8 @@ from playwright.sync_api import expect
 import workbench as wb
 from tests.support.bench import Bench
 from tests.support.processes import wait_until
+from workbench.ui import storage
+from workbench.ui.draft_files import Cell
 
 
 def test_a_half_built_network_is_saved_and_reopened_after_a_reload(lab):
@@ -136,3 +140,38 @@ def test_a_saved_notebook_shows_a_picture_without_a_kernel(lab):
     lab.command("docmanager:open", path=name, kernelPreference={"shouldStart": False})
     expect(page.locator(".jp-OutputArea img")).to_be_visible()
     expect(page.locator(".wb-root")).to_have_count(0)
+
+
+def test_uploaded_data_outlives_a_restart_and_goes_into_a_file_only_if_ticked(lab):
+    (table := lab.folder / "patients.csv").write_text("7.25,7.25\n")
+    page = lab.notebook("import workbench as wb\nwb.Workbench()")
+    bench = Bench(page)
+    bench.template("Point classifier")
+    expect(bench.box("hidden2")).to_be_visible()
+    bench.root.locator(".wb-toolbar input[type=file]").set_input_files(table)
+    expect(bench.field("Input data")).to_have_value("file:patients.csv")
+    lab.command("docmanager:save")
+    name = page.evaluate("jupyterapp.shell.currentWidget.context.path")
+    cell = nbformat.read(lab.folder / name, 4).cells[0]
+    entry = json.loads("\n".join(cell.metadata.workbench[0].lines))["bench"]["feeds"]["point"]
+    assert entry.keys() == {"source", "draft"}
+    assert entry["draft"].startswith(Cell(str(lab.folder), cell.id).stem)
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(bench.root.locator(".wb-banner")).to_contain_text("The kernel has stopped")
+    lab.run_all(name)
+    bench.button("Restore").click()
+    expect(bench.field("Input data")).to_have_value("file:patients.csv")
+    bench.run()
+    for file, content in {"without.net.json": None, "with.net.json": table.read_bytes()}.items():
+        bench.button("Save").click()
+        box = bench.root.locator(".wb-menu").get_by_label("Save the input data in the file")
+        expect(box).not_to_be_checked()
+        if content:
+            box.click()
+            expect(box).to_be_checked()
+            page.screenshot(path="/tmp/ha_shot.png")
+        bench.fill("File", file)
+        wait_until((lab.folder / file).exists)
+        expect(box).to_be_hidden()
+        assert storage.opened(lab.folder / file).feed("point").content == content

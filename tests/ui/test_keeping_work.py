@@ -90,7 +90,7 @@ def test_neither_a_template_nor_undo_aims_a_save_at_another_networks_file():
 def test_another_network_replaces_unsaved_edits_only_after_a_question(command):
     wb.save(large(), "other.net.json")
     session = opened(chain())
-    kept = session.unsaved_text.of(opened(large()).draft)
+    (kept,) = session.unsaved_text.of(opened(large()).draft)
     argument = {"template": "CNN", "open": "other.net.json", "restore": kept}[command]
     fill(session, "b", "units", "7")
     assert "unsaved edits" in getattr(session, f"do_{command}")(argument)
@@ -103,9 +103,9 @@ def test_another_network_replaces_unsaved_edits_only_after_a_question(command):
 def test_unsaved_text_brings_back_the_network_and_its_weights_in_another_kernel(tmp_path, make):
     session = opened(make())
     session.do_edit("add", kind="Dense", after=next(iter(session.draft.parts())))
-    text = session.unsaved_text.of(session.draft)
+    (text,) = session.unsaved_text.of(session.draft)
     assert len(text) < 5000
-    restored = storage.UnsavedText(removes_files=True).read(text, tmp_path).network
+    restored = storage.UnsavedText().read(text, tmp_path).network
     assert restored.graph == session.draft.graph
     np.testing.assert_equal(dict(restored.params), dict(session.draft.network.params))
 
@@ -121,6 +121,7 @@ def test_the_choice_of_input_and_the_curves_are_saved():
     session, _ = training(epochs=3)
     wait_until_idle(session)
     session.do_upload(["point"], "points.csv", 0, 16, b"0.5,0.25\n1.5,2.5")
+    session.do_save_inputs(True)
     session.do_save("a.net.json")
     again = opened()
     again.do_open("a.net.json")

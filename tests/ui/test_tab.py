@@ -1,17 +1,21 @@
 """The kernel's side of a tab, with a stand-in for the page."""
 
+import numpy as np
 import pytest
 
 import workbench as wb
 from tests.support.processes import wait_until
-from tests.support.sessions import chain, fill, wait_until_idle
+from tests.support.sessions import chain, fill, large, wait_until_idle
+from workbench.formats import weights
 from workbench.ui import feeds, storage, tab
+from workbench.ui.document import Draft
 from workbench.ui.templates import TEMPLATES
 
 
 @pytest.fixture(autouse=True)
 def own_kernel(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "data"))
     monkeypatch.setattr(tab, "_tabs", {})
     monkeypatch.setattr(feeds, "namespace", dict)
 
@@ -83,3 +87,29 @@ def test_a_reload_keeps_undo_and_an_edit_that_the_page_had_not_heard_of(tmp_path
     assert page.session is session
     wb.save(chain(), file)
     assert Page(file, unsaved=page.text).session is session
+
+
+def test_an_upload_waits_in_a_draft_and_the_drafts_go_with_a_save_and_with_the_tab(tmp_path):
+    wb.save(large(), file := tmp_path / "a.net.json")
+    page, csv = Page(file), b",".join([b"7.25"] * 1500)
+    page.session.do_upload(["x"], "patients.csv", 0, len(csv), csv)
+    assert len(list(weights.drafts_folder().iterdir())) == 2
+    page.save()
+    assert len(file.read_text("utf-8")) < 1000
+    assert len(list(weights.drafts_folder().iterdir())) == 1
+    tab._tabs.clear()  # the kernel has died
+    page = Page(file)
+    assert page.session.draft.feed("x").content == csv
+    page._tell(close=True)
+    assert list(weights.drafts_folder().iterdir()) == []
+    assert list(Page(file).session.draft.network.layers) == ["wide"]
+
+
+def test_a_shrunk_networks_tab_has_its_input_and_its_file_does_not(tmp_path):
+    wb.save(chain(), file := tmp_path / "a.net.json")
+    page, x = Page(file), np.full((2, 4), 7.25)
+    shrunk = Draft(chain(), {"x": feeds.Feed("data:shrunk", x)})
+    page.session.replace_network(shrunk, stem="small")
+    page._tell(close=True)
+    assert "7.25" not in (tmp_path / "small.net.json").read_text("utf-8")
+    np.testing.assert_array_equal(Page(tmp_path / "small.net.json").session.draft.data()["x"], x)

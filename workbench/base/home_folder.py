@@ -10,7 +10,7 @@ _SEPARATOR = r"(?:\\+|/)"  # `repr` and JSON double a backslash
 
 def pattern() -> re.Pattern[str]:
     """Returns the pattern that finds the home folder's path, however it is spelled."""
-    return _pattern_of(os.path.expanduser("~"))
+    return pattern_of(os.path.expanduser("~"))
 
 
 def hidden(text: str) -> str:
@@ -19,7 +19,8 @@ def hidden(text: str) -> str:
 
 
 @functools.cache
-def _pattern_of(home: str) -> re.Pattern[str]:
+def pattern_of(home: str) -> re.Pattern[str]:
+    """Returns the pattern that finds the path `home`, of this system or of another."""
     paths = {x.rstrip("/\\") for x in (home, os.path.realpath(home))}
     spellings = [_spellings_of(x) for x in sorted(paths, key=len, reverse=True) if x[2:]]
     if home == "~" or not spellings:  # an account may have no home, or the root as its home

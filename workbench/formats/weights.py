@@ -23,7 +23,7 @@ def _fits_safetensors(array: HostArray) -> bool:
 
 
 def drafts_folder() -> Path:
-    """Where the large weights of unsaved edits wait."""
+    """Returns the folder in which the large weights and the input data of unsaved edits wait."""
     from jupyter_core.paths import jupyter_data_dir  # here, as `import workbench` loads no Jupyter
 
     return Path(jupyter_data_dir(), "workbench-drafts")

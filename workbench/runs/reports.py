@@ -31,13 +31,11 @@ def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Repor
     """Writes the report of `record` into `folder`, in place of any earlier one."""
     settings = record.settings
     gpu = "" if settings.device == "cpu" else repr(environment.devices(settings.python))
-    whole = standalone(record, notes)
 
     def program_with(env: Environment) -> Program:
-        if env == settings.env:
-            return whole
         return standalone(replace(record, spec=record.spec.with_settings(env=env)), notes)
 
+    code = program_with({}).source
     with disk.explained("write a report to", folder) as home:
         files = ReportFolder(home)
 
@@ -46,7 +44,7 @@ def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Repor
             files.write_program({SCRIPT: program.source}, program.arrays)
             return reproduces(record, notes, program, home)
 
-        env, reproduced = least_that_reproduces(settings.env, whole.source, reproduces_with)
+        env, reproduced = least_that_reproduces(settings.env, code, reproduces_with)
         program = program_with(env)
         files.write_text(SCRIPT, program.source)
         reproduction = Reproduction(

@@ -87,10 +87,18 @@ class Workbench(anywidget.AnyWidget):
     def last_run(self) -> Run | None:
         return self._session.last_run
 
-    def save(self, path: str | os.PathLike[str] | None = None, *, overwrite: bool = False) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        overwrite: bool = False,
+        with_inputs: bool | None = None,
+    ) -> None:
         """To `path`, or else to the `.net.json` file that it came from.
 
         If that file has changed since it was opened, it is replaced only with `overwrite=True`.
+        `with_inputs` says whether the file holds the input data too. By default it holds only
+        data that it held before, or that was ticked in the workbench.
         """
         session = self._editor
         with session.lock:
@@ -100,6 +108,8 @@ class Workbench(anywidget.AnyWidget):
                     f'"{file.name}" has changed since this workbench opened or saved it. Save '
                     "under another name, or replace it with overwrite=True."
                 )
+            if with_inputs is not None:
+                session.do_save_inputs(with_inputs)
             session.save(file)
 
     def close(self) -> None:
@@ -109,7 +119,7 @@ class Workbench(anywidget.AnyWidget):
 
     def _unsaved(self, draft: Draft) -> state.CellDocument:
         drafts = (x for x in (*self._editor.set_aside, draft) if not x.is_saved)
-        return {"name": self._name, "texts": [self._editor.unsaved_text.of(x) for x in drafts]}
+        return {"name": self._name, "texts": self._editor.unsaved_text.of(*drafts)}
 
     def _publish(self) -> None:
         changes = self._presenter.changes()
@@ -136,7 +146,9 @@ def _draft_of(net: Any, inputs: Any, trust: bool) -> Draft:
     if inputs is not None:
         specs, notes = draft.graph.inputs, list[str]()
         given = feeding.by_name(specs, with_files_read(specs, inputs, notes))
-        feeds = {name: Feed("data:given", x, tuple(notes)) for name, x in given.items()}
+        feeds = {
+            name: Feed("data:given", x, tuple(notes), is_given=True) for name, x in given.items()
+        }
         draft = draft.with_feeds(feeds)
     return draft.as_start(draft.origin.path)
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, cast
 
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import counted
 from workbench.record import patches
@@ -144,7 +145,7 @@ class Debugger(Navigator):
             "isStale": bool(self.finished and self.finished.draft is not self.edited),
             "wasRefused": self.was_refused,
             "hasShrunk": bool(self.task and self.task.shrunk),
-            "remark": self.remark,
+            "remark": home_folder.hidden(self.remark),
             "openings": self.openings,
             "notKept": "",
             "revision": 0,

@@ -21,6 +21,7 @@ from workbench.ui.canvas import outline as outlines
 from workbench.ui.canvas.outline import Item, Outline
 from workbench.ui.debugger import Debugger
 from workbench.ui.document import Draft, History, Origin
+from workbench.ui.draft_files import Cell
 from workbench.ui.feeds import Feed
 from workbench.ui.literals import parsed, spelled
 from workbench.ui.running import attempts
@@ -46,7 +47,7 @@ _MOST_FILES = 200
 class Editor(Debugger):
     def __init__(self, draft: Draft, publish: Callable[[], None]) -> None:
         self.history = History(draft)
-        self.unsaved_text = storage.UnsavedText(removes_files=False)
+        self.unsaved_text = storage.UnsavedText(Cell.current())
         self.set_aside: list[Draft] = []  # unsaved networks that others replaced, unasked
         self._upload = bytearray()
         self._outlined = draft, outlines.of_network(draft.network)
@@ -79,6 +80,8 @@ class Editor(Debugger):
 
     def editing(self) -> state.Editing:
         draft = self.draft
+        chosen = [draft.feed(spec.name) for spec in draft.graph.inputs]
+        with_data = [feed for feed in chosen if feed.content is not None]
         return state.Editing(
             isSaved=draft.is_saved and draft.origin.path is not None,
             canUndo=bool(self.history.past),
@@ -88,6 +91,7 @@ class Editor(Debugger):
             init=spelled(draft.network.init),
             seed=str(draft.network.seed),
             feeds={spec.name: draft.feed(spec.name).source for spec in draft.graph.inputs},
+            savesInputs=any(feed.is_saved for feed in with_data) if with_data else None,
             outputs=[spec.name for spec in draft.graph.outputs],
         )
 
@@ -231,6 +235,9 @@ class Editor(Debugger):
         if not is_confirmed and (loss := self.loss_by_replacing()):
             return loss
         draft = self.unsaved_text.read(text, Path.cwd())
+        given = {name: feed for name, feed in self.draft.feeds.items() if feed.is_given}
+        lacking = [x for x in given if draft.feed(x) == given[x] and draft.feed(x).content is None]
+        draft = draft.with_feeds({name: given[name] for name in lacking})
         self.change(replace(draft, origin=self.draft.origin))
         self._changed(is_new=True)
         return None
@@ -240,6 +247,10 @@ class Editor(Debugger):
 
     def do_feed(self, names: list[str], source: str) -> None:
         self.change(self.draft.with_feeds(dict.fromkeys(names, Feed(source))))
+
+    def do_save_inputs(self, is_saved: bool) -> None:
+        """Sets whether a save writes the data of the present inputs into the file."""
+        self.change(storage.with_inputs_saved(self.draft, is_saved))
 
     def do_upload(self, names: list[str], file: str, start: int, size: int, buffer: bytes) -> None:
         if (data := self._uploaded(file, start, size, buffer)) is not None:

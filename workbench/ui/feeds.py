@@ -21,6 +21,8 @@ class Feed:
     source: str = "random"
     content: Any = field(default=None, compare=False)  # a file's bytes, or the data itself
     notes: tuple[str, ...] = field(default=(), compare=False)  # on how that data was read
+    is_saved: bool = field(default=False, compare=False)  # the network's file takes the content
+    is_given: bool = field(default=False, compare=False)  # by the code that made the workbench
 
     def data_for(self, network: Network, spec: Spec, notes: list[str] | None = None) -> Any:
         kind, _, name = self.source.partition(":")
@@ -33,7 +35,8 @@ class Feed:
             return bits.astype(np.uint32).view(np.float32)
         if kind in ("file", "data") and self.content is None and not spec.containers:
             raise WorkbenchError(
-                f'"{name}" was too large to be saved. Choose it as the input again.'
+                f'The data for input "{spec.name}" ({name}) was not saved with the network. '
+                "Choose it again under Input."
             )
         if kind == "sample":
             shape = patterns.filled_shape(spec, images.FREE_SIZE)

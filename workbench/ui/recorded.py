@@ -59,6 +59,7 @@ class RecordedSession(Debugger):
             init="",
             seed="",
             feeds={},
+            savesInputs=None,
             outputs=[],
         )
 

@@ -199,6 +199,7 @@ class Editing(TypedDict):
     init: str
     seed: str
     feeds: dict[str, str]
+    savesInputs: bool | None  # None if no input has data of its own
     outputs: list[str]
 
 

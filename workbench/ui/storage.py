@@ -1,8 +1,11 @@
 """A Draft as `.net.json` text, which is how a file, a tab and a notebook's cell each keep one."""
 
 import base64
+import json
+import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -10,16 +13,23 @@ from typing import Any
 import numpy as np
 
 from workbench.base.errors import WorkbenchError
+from workbench.base.home_folder import hidden
+from workbench.base.wording import byte_size
 from workbench.engine.devices import HostArray
-from workbench.formats import disk, files, net_json, weights
+from workbench.formats import files, net_json, weights
 from workbench.formats.json_values import decoded, encoded
+from workbench.graph import feeding
 from workbench.graph.parameters import Draw, freeze
 from workbench.ui.document import Draft
+from workbench.ui.draft_files import Cell, DraftFiles
 from workbench.ui.feeds import Feed
 from workbench.views import curves
 
 _LARGEST_KEPT_INPUT = 10**6  # bytes
 _MOST_CHARTS = 6
+_DRAFT_NAME = re.compile(r"(?:tab|cell)-[0-9a-f]{12}\.[0-9a-f]{12}\.safetensors")
+
+Entry = dict[str, Any]
 
 
 def opened(path: str | Path, trust: bool = False) -> Draft:
@@ -40,14 +50,29 @@ def _feed(entry: Any) -> Any:
     try:
         match entry:
             case {"source": str(source), "file": str(data)}:
-                return Feed(source, base64.b64decode(data))
+                return Feed(source, base64.b64decode(data), is_saved=True)
             case {"source": str(source), "data": dict(data)}:
-                return Feed(source, freeze(np.asarray(decoded(data))))
+                return Feed(source, freeze(np.asarray(decoded(data))), is_saved=True)
+            case {"source": str(source), "draft": str(name)}:
+                return _drafted_feed(source, name, entry.get("saved") is True)
             case {"source": str(source)}:
                 return Feed(source)
     except (ValueError, WorkbenchError):
         pass
     return None
+
+
+def _drafted_feed(source: str, name: str, is_saved: bool) -> Feed:
+    """Returns a feed without data if the draft `name` is gone, or is on another machine."""
+    file = weights.drafts_folder() / name
+    if not _DRAFT_NAME.fullmatch(name) or not file.is_file():
+        return Feed(source)
+    match weights.read(file):
+        case {"file": data}:
+            return Feed(source, data.tobytes(), is_saved=is_saved)
+        case {"data": data}:
+            return Feed(source, freeze(data), is_saved=is_saved)
+    return Feed(source)
 
 
 def _is_report(report: Any) -> bool:
@@ -73,70 +98,113 @@ def _is_report(report: Any) -> bool:
     return False
 
 
-def bench_of(draft: Draft) -> dict[str, Any]:
-    """What a file keeps beside the network."""
+def bench_of(draft: Draft, entry_of: Callable[[Feed], Entry] | None = None) -> dict[str, Any]:
+    """Returns what a file keeps beside the network. `entry_of` writes the data of one input."""
     chosen = {x.name: draft.feed(x.name) for x in draft.graph.inputs}
-    feeds = {name: _feed_entry(feed) for name, feed in chosen.items() if feed != Feed()}
-    return {key: x for key, x in {"feeds": feeds, "training": draft.training}.items() if x}
+    feeds = {
+        name: {"source": feed.source} | (entry_of or _embedded)(feed)
+        for name, feed in chosen.items()
+        if feed != Feed()
+    }
+    training = dict(draft.training or {})
+    if training:
+        training["text"] = hidden(training["text"])
+    if training.pop("isOfOwnData", False):
+        training |= {"boundary": None, "notes": []}  # which draw the samples and quote the table
+    return {key: x for key, x in {"feeds": feeds, "training": training}.items() if x}
 
 
-def _feed_entry(feed: Feed) -> dict[str, Any]:
-    entry: dict[str, Any] = {"source": feed.source}
-    if isinstance(feed.content, bytes) and len(feed.content) <= _LARGEST_KEPT_INPUT:
-        entry["file"] = base64.b64encode(feed.content).decode()
-    elif isinstance(feed.content, np.ndarray) and feed.content.nbytes <= _LARGEST_KEPT_INPUT:
-        entry["data"] = encoded(feed.content)
-    return entry
+def with_inputs_saved(draft: Draft, is_saved: bool) -> Draft:
+    """Returns `draft` with the data of its present inputs marked to go into its file, or not."""
+    changed = {}
+    for spec in draft.graph.inputs:
+        feed = draft.feed(spec.name)
+        if feed.content is None or feed.is_saved == is_saved:
+            continue
+        content = feed.content
+        if is_saved and not isinstance(content, bytes):
+            content = feeding.as_array(spec.name, content)
+        if is_saved and (size := _size_of(content)) > _LARGEST_KEPT_INPUT:
+            raise WorkbenchError(
+                f'The data for input "{spec.name}" takes {byte_size(size)}, and a network\'s file '
+                f"holds at most {byte_size(_LARGEST_KEPT_INPUT)}. Keep it in a file of its own."
+            )
+        changed[spec.name] = replace(feed, content=content, is_saved=is_saved)
+    return draft.with_feeds(changed) if changed else draft
+
+
+def _size_of(content: bytes | HostArray) -> int:
+    return len(content) if isinstance(content, bytes) else content.nbytes
+
+
+def _embedded(feed: Feed) -> Entry:
+    if not feed.is_saved:
+        return {}
+    if isinstance(feed.content, bytes):
+        return {"file": base64.b64encode(feed.content).decode()}
+    return {"data": encoded(feed.content)}
 
 
 class UnsavedText:
     """Writes each edit as text for the browser to hold, where it outlives the kernel.
 
-    Weights that are too large for that go to files in Jupyter's data folder, each only once.
+    Large weights and input data go to private files, each only once, and the text names those.
+    `cell` is the cell whose metadata takes the text. A tab has none.
     """
 
-    def __init__(self, removes_files: bool) -> None:
-        self._removes_files = removes_files
-        self._stored: dict[str, tuple[HostArray, str]] = {}  # by parameter, with its file's name
-        self._previous: set[str] = set()  # which the browser's text may still name
+    def __init__(self, cell: Cell | None = None) -> None:
+        self.files, self._is_in_notebook = DraftFiles(cell), cell is not None
+        self._stored: dict[Hashable, tuple[Any, str]] = {}  # each array, with its file's name
+        self._texts: list[str] = []
 
-    def of(self, draft: Draft) -> str:
+    def of(self, *drafts: Draft) -> list[str]:
+        """Returns a text for each of `drafts`, which take the place of all earlier ones."""
+        previous, self._texts = self._texts, [self._text_of(draft) for draft in drafts]
+        # The page has not heard of these yet, unless there is nothing left for it to keep.
+        self.files.keep_only(*self._texts, *(previous if drafts else ()))
+        self._stored = {
+            k: x for k, x in self._stored.items() if any(x[1] in y for y in self._texts)
+        }
+        return self._texts
+
+    def read(self, text: str, folder: Path) -> Draft:
+        contents = net_json.from_text(text.encode(errors="surrogatepass"), folder, trust=False)
+        self.files.adopt({*contents.draft_files, *_DRAFT_NAME.findall(json.dumps(contents.bench))})
+        self._texts.append(text)
+        return draft_of(contents)
+
+    def bench_of(self, draft: Draft) -> dict[str, Any]:
+        return bench_of(draft, self._entry_of)
+
+    def _text_of(self, draft: Draft) -> str:
         parameters = draft.network.params.snapshot()
         arrays = {name: x for name, x in parameters.items() if not isinstance(x, Draw)}
         entry = net_json.embedded_weights(arrays)
         if entry is None:
-            with disk.explained("keep unsaved weights in", weights.drafts_folder()):
-                entry = self._stored_weights(arrays)
+            keys = {name: (name, id(x)) for name, x in arrays.items()}
+            if new := {name: x for name, x in arrays.items() if not self._has(keys[name])}:
+                file = self.files.write(new)
+                self._stored |= {keys[name]: (x, file) for name, x in new.items()}
+            entry = {name: self._stored[key][1] for name, key in keys.items()}
         # What is still as it was drawn can be drawn again.
-        return net_json.text_of(draft.network, dict.fromkeys(parameters) | entry, bench_of(draft))
+        entry = dict.fromkeys(parameters) | entry
+        return net_json.text_of(draft.network, entry, self.bench_of(draft))
 
-    def read(self, text: str, folder: Path) -> Draft:
-        contents = net_json.from_text(text.encode(errors="surrogatepass"), folder, trust=False)
-        self._previous |= contents.draft_files
-        return draft_of(contents)
+    def _has(self, key: Hashable) -> bool:
+        return key in self._stored and self.files.has(self._stored[key][1])
 
-    def remove_files(self, needed: frozenset[str] = frozenset()) -> None:
-        for name in (self._previous | self._files()) - needed if self._removes_files else ():
-            (weights.drafts_folder() / name).unlink(missing_ok=True)
-
-    def _files(self) -> set[str]:
-        return {file for _, file in self._stored.values()}
-
-    def _stored_weights(self, arrays: Mapping[str, HostArray]) -> dict[str, str]:
-        same = {name: kept for name, kept in self._stored.items() if kept[0] is arrays.get(name)}
-        new = {name: x for name, x in arrays.items() if name not in same}
-        file = self._written(new) if new else ""
-        last = self._files()
-        self._stored = same | {name: (x, file) for name, x in new.items()}
-        if last:
-            self.remove_files(frozenset(last | self._files()))
-            self._previous = last
-        return {name: file for name, (_, file) in self._stored.items()}
-
-    def _written(self, arrays: Mapping[str, HostArray]) -> str:
-        (folder := weights.drafts_folder()).mkdir(parents=True, exist_ok=True)
-        if not self._removes_files:  # so each run of a cell must not leave another copy
-            return weights.write(arrays, folder, "notebook")
-        file = folder / f"{secrets.token_hex(12)}.safetensors"  # which no other tab names
-        file.write_bytes(weights.serialized(arrays))
-        return file.name
+    def _entry_of(self, feed: Feed) -> Entry:
+        content = feed.content
+        if feed.is_saved and not self._is_in_notebook:  # a tab's text may become its file
+            return _embedded(feed)
+        is_given_again = feed.is_given and not feed.is_saved  # by the cell, when that runs again
+        if is_given_again or not isinstance(content, bytes | np.ndarray):
+            return {}
+        if not self._has(id(content)):
+            arrays: dict[str, Any] = {"data": content}
+            if isinstance(content, bytes):
+                arrays = {"file": np.frombuffer(content, np.uint8)}
+            # The file is named by its digest, from which a few numbers could be guessed.
+            arrays["salt"] = np.frombuffer(secrets.token_bytes(16), np.uint8)
+            self._stored[id(content)] = content, self.files.write(arrays)
+        return {"draft": self._stored[id(content)][1]} | ({"saved": True} if feed.is_saved else {})

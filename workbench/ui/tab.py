@@ -40,7 +40,7 @@ class TabSession(Session):
             origin = self.draft.origin
             return super().replace_network(replace(draft, origin=origin))
         with disk.explained("save", unused_path(self._tab.file.parent, stem)) as file:
-            net_json.write(draft.network, file, storage.bench_of(draft))
+            net_json.write(draft.network, file, self._bench_for(draft, file))
         self._tab.request("open", file)
         return False
 
@@ -69,9 +69,15 @@ class TabSession(Session):
         """For JupyterLab to write there. Large weights are put beside it first."""
         self.do_take_weights()
         with disk.explained("save", self._tab.root / path) as file:
-            text = net_json.text_beside(self.draft.network, file, storage.bench_of(self.draft))
+            text = net_json.text_beside(self.draft.network, file, self._bench_for(self.draft, file))
         self._tab.note_text(self.draft, text, file)
         return text
+
+    def _bench_for(self, draft: Draft, file: Path) -> dict[str, Any]:
+        """Input data waits in a private draft, which the tab of `file` deletes when it closes."""
+        return (self.unsaved_text if file == self._tab.file else storage.UnsavedText()).bench_of(
+            draft
+        )
 
     def do_export(self, path: str) -> None:
         super().save(self._tab.root / path)
@@ -85,7 +91,7 @@ class Tab:
 
     def __init__(self, root: Path, path: str, text: str) -> None:
         self.root, self.file = root, root / path
-        self.unsaved_text = storage.UnsavedText(removes_files=True)
+        self.unsaved_text = storage.UnsavedText()
         self.send: Callable[..., None] = lambda *_, **__: None
         self._latest = _digest(text)
         self._digests = {self._latest}  # of every text that the page may be holding
@@ -151,6 +157,8 @@ class Tab:
     def note_saved(self) -> None:
         """Old weights that JupyterLab's checkpoint still names wait for a later save."""
         self._version = _version_of(self.file)
+        if saved := self._texts.get(self.session.draft):
+            self.unsaved_text.files.keep_only(saved)
         for file in self._replaced_weights:
             disk.remove_unless_named(file)
         self._replaced_weights = set(filter(Path.exists, self._replaced_weights))
@@ -163,7 +171,7 @@ class Tab:
         opened = next(iter(self._texts))
         if not self._texts[opened] and draft.network is opened.network:
             return ""  # an ONNX file has no place for the choice of input
-        text = self._texts.get(draft) or self.unsaved_text.of(draft)
+        text = self._texts.get(draft) or self.unsaved_text.of(draft)[0]
         self._note_sent(text)
         return text
 
@@ -213,7 +221,7 @@ class _Connection:
             case {"close": _}:
                 if tab := _tabs.pop(self._window, None):
                     tab.close()
-                    tab.unsaved_text.remove_files()
+                    tab.unsaved_text.files.keep_only()
                 self._channel.send({"closed": True, "isLast": not _tabs})
             case {"command": _} as command if tab:
                 reply, buffers = tab.presenter.answer(command, message["buffers"])
@@ -227,7 +235,7 @@ class _Connection:
                 if _tabs.pop(self._window, None) and tab:
                     tab.close()
                     if is_fresh:
-                        tab.unsaved_text.remove_files()
+                        tab.unsaved_text.files.keep_only()
                 tab = _tabs[self._window] = Tab(root, path, text)
             feeds.namespace()["bench"] = tab
             with tab.session.lock:

@@ -75,6 +75,7 @@ class TrainingTask:
         **typed: str,
     ) -> None:
         self.has_missed_edits = False
+        self._is_of_own_data = data not in SAMPLES
         self._start, network = draft, draft.network
         self._merged = draft  # the last that this gave, or else the first
         self._before = network.params.snapshot()  # each parameter as the canvas last had it from us
@@ -121,7 +122,10 @@ class TrainingTask:
                 with np.errstate(all="ignore"):
                     trained[renamed] = self._before[name] = values.astype(now[renamed].dtype)
         network = edits.rebuilt(draft.network, draft.graph, trained)
-        report = self.report() | {"isStale": self.has_missed_edits}
+        report = self.report() | {
+            "isStale": self.has_missed_edits,
+            "isOfOwnData": self._is_of_own_data,
+        }
         if report["status"] in ("running", "paused"):  # a file, or Undo, may show it long after
             report["text"] = f"Unfinished: {repr(self.training).partition(': ')[2]}"
         self._merged = replace(draft, network=network, training=report)

@@ -3,6 +3,7 @@ import { useAnswer, useTrait } from "../kernel";
 import { Button, Switch } from "./Button";
 import { once, useCautiously } from "./caution";
 import { Menu } from "./Menu";
+import { SaveInputs } from "./Option";
 
 interface PanelProps {
   close(): void;
@@ -84,6 +85,7 @@ function Save({ close }: PanelProps) {
           End the name in .net.json to edit it later, or in .onnx to export.
         </p>
       )}
+      <SaveInputs />
     </>
   );
 }

@@ -29,6 +29,21 @@ export function Option({ name, ...rest }: OptionProps) {
   return <Check checked={checked} onChange={toggle} {...rest} />;
 }
 
+/** It appears only if an input has data of its own, such as an uploaded file. */
+export function SaveInputs() {
+  const kernel = useKernel();
+  const { savesInputs } = useTrait("status");
+  if (savesInputs === null) return null;
+  return (
+    <Check
+      label="Save the input data in the file"
+      title="Whoever gets the .net.json file then gets this data too"
+      checked={savesInputs}
+      onChange={() => kernel.order("save_inputs", { is_saved: !savesInputs })}
+    />
+  );
+}
+
 export function PauseAt({ symptom, label }: { symptom: string; label: string }) {
   const kernel = useKernel();
   const { conditions } = useTrait("status");

@@ -1,6 +1,6 @@
 import { Button } from "../controls/Button";
 import { FieldControl } from "../controls/FieldControl";
-import { Option, PauseAt } from "../controls/Option";
+import { Option, PauseAt, SaveInputs } from "../controls/Option";
 import { useKernel, useTrait } from "../kernel";
 import { EDITING_SHORTCUTS, SHORTCUTS } from "../keyboard";
 import type { Field } from "../state";
@@ -20,6 +20,7 @@ export function NetworkPane() {
         {parameters.toLocaleString("en")} parameters{isSaved ? "" : " · not saved"}
       </p>
       {isEditable && <Initialisation />}
+      <SaveInputs />
       <h4>Run</h4>
       {isEditable && (
         <FieldControl

@@ -10,7 +10,17 @@ interface Command {
   arguments: Record<string, unknown>;
 }
 
-const EDITS = ["edit", "undo", "redo", "template", "initialise", "feed", "upload", "train"];
+const EDITS = [
+  "edit",
+  "undo",
+  "redo",
+  "template",
+  "initialise",
+  "feed",
+  "upload",
+  "save_inputs",
+  "train",
+];
 
 export class KernelGone extends Error {}
 

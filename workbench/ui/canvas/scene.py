@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import byte_size
 from workbench.diagnose import Finding
@@ -89,11 +90,14 @@ class Scene:
             layers=outcomes,
             findings=[
                 state.Finding(
-                    severity=x.severity, message=x.message, box=self._box(x), path=shown(path)
+                    severity=x.severity,
+                    message=home_folder.hidden(x.message),
+                    box=self._box(x),
+                    path=shown(path),
                 )
                 for x, path in self._findings
             ],
-            notes=[*self.attempt.notes, *notes],
+            notes=[home_folder.hidden(x) for x in (*self.attempt.notes, *notes)],
             effect=self.attempt.effect,
             isDiagnosed=not self._record.hides_findings,
             pausedAt=next(iter(shown([paused])), None),
@@ -110,9 +114,9 @@ class Scene:
             box=item.id if item else None,
             shownOn=folding.shown_as(item, folded).id if item else None,
             mark=failure.signal or rows.ENDINGS[self._run.status].upper(),
-            message=failure.message,
-            lastWords=_last_words(failure.stderr, failure.message),
-            traceback=failure.traceback,
+            message=home_folder.hidden(failure.message),
+            lastWords=_last_words(failure.stderr, home_folder.hidden(failure.message)),
+            traceback=home_folder.hidden(failure.traceback),
             stderr=last_lines(failure.stderr, 40),
         )
 

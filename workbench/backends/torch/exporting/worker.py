@@ -154,10 +154,18 @@ def _by_dynamo(call: Call, free: Sequence[str]) -> bytes:
             exported = torch.onnx.export(
                 program, input_names=list(call.example), optimize=False, verbose=False
             )
+            _drop_stack_traces(exported.model)
             return exported.model_proto.SerializeToString()
         except Exception as error:  # an exporter may raise anything
             errors.append(error)
     raise errors[1]
+
+
+def _drop_stack_traces(model: Any) -> None:
+    """Removes each node's stack from `model`, since its full paths would go into saved files."""
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
 
 
 def _reads(call: Call, inputs: Tensors) -> _Reads:

@@ -64,7 +64,7 @@ class Heap:
             part = holder.parts.setdefault(key, set())
             self.changes += not values <= part
             part |= values
-            if holder.is_whole:
+            if holder.is_whole and holder.kind is not Kind.BOUND:
                 self.escape(values)
 
     def read_keys(self, owner: Value) -> None:
