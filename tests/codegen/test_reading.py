@@ -66,6 +66,11 @@ OBJECTS = {
             def __init__(self, **values): self.values = values
             def __getattr__(self, name): return self.values[name]
         cfg = Config(size=3, api_key='sk-hunter2')""",
+    "with a metaclass and a __new__": """
+        class Config(metaclass=type('Meta', (type,), {})):
+            def __new__(kind, *values): return super().__new__(kind)
+        cfg = Config()
+        cfg.size, cfg.api_key = 3, 'sk-hunter2'""",
     "module": "cfg = types.ModuleType('cfg')\ncfg.size, cfg.api_key = 3, 'sk-hunter2'",
 }
 ATTRIBUTE_READS = [
@@ -174,6 +179,14 @@ CELLS = {
         cfg = configparser.ConfigParser()
         cfg.read_string('[model]\\nsize = 3\\nkey = sk-hunter2')""",
         "print(cfg['model']['Size'])",
+    ),
+    "a library's configuration": (
+        "import transformers\ncfg = transformers.BertConfig(key='sk-hunter2')",
+        "print(cfg.hidden_size)",
+    ),
+    "the members of an enumeration": (
+        "import enum\nMode = enum.Enum('Mode', 'ON OFF')\ncfg = {'on': Mode.ON, 'k': 'sk-hunter2'}",
+        "print(cfg['on'] is Mode.ON, cfg['on'].value)",
     ),
     "modules of PyTorch": (
         """

@@ -33,13 +33,15 @@ def assert_same(net, module, x):
     assert_close(net(x), module(torch.tensor(x)))
 
 
-def test_a_value_that_the_tracer_freezes_is_followed_by_the_newer_exporter():
+def test_a_value_that_the_tracer_freezes_is_followed_by_the_newer_exporter(tmp_path):
     module = Model(lambda m, x: m.fc(x) / float(x.abs().max()))
     module.fc.bias.requires_grad_(False)
     with pytest.warns(UserWarning, match=r"(?s)dynamo exporter.*float\(x\.abs\(\)\.max\(\)\)"):
         net = wb.from_torch(module, ONES)
     assert_same(net, module, normal(5, 3))
     assert "fc.weight" in net.params.keys() - net.graph.frozen and "fc.bias" in net.graph.frozen
+    wb.save(net, file := tmp_path / "model.onnx")
+    assert b"test_from_torch.py" not in file.read_bytes()  # that exporter notes full paths
 
 
 def test_a_branch_that_no_exporter_follows_is_refused_with_its_line_in_a_cell():

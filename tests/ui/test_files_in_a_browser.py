@@ -170,7 +170,7 @@ def test_uploaded_data_outlives_a_restart_and_goes_into_a_file_only_if_ticked(la
         if content:
             box.click()
             expect(box).to_be_checked()
-            page.screenshot(path="/tmp/ha_shot.png")
+            bench.ended()  # which is no edit of the network
         bench.fill("File", file)
         wait_until((lab.folder / file).exists)
         expect(box).to_be_hidden()

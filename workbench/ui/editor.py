@@ -250,7 +250,10 @@ class Editor(Debugger):
 
     def do_save_inputs(self, is_saved: bool) -> None:
         """Sets whether a save writes the data of the present inputs into the file."""
-        self.change(storage.with_inputs_saved(self.draft, is_saved))
+        draft = storage.with_inputs_saved(self.draft, is_saved)
+        if self.finished and self.finished.draft is self.draft:  # its results still hold
+            self.finished.draft = draft
+        self.change(draft)
 
     def do_upload(self, names: list[str], file: str, start: int, size: int, buffer: bytes) -> None:
         if (data := self._uploaded(file, start, size, buffer)) is not None:

@@ -217,6 +217,10 @@ class Carrier:
         """Writes a blank object of the class of `value`, and gives it the parts that are read."""
         if is_library_mapping(value):
             return f"{_SETTINGS}({self._dict(value)})"
+        attributes = attributes_of(value).items()
+        state = {key: x for key, x in attributes if self._reads.has_part(value, key)}
+        if self._reads.needs_no_class(value):
+            return f"{self.expression(types)}.SimpleNamespace(**{self.expression(state)})"
         kind = self.expression(type(value))
         if isinstance(value, tuple):
             return f"tuple.__new__({kind}, [{self._items(value)}])"
@@ -227,8 +231,6 @@ class Carrier:
         if isinstance(value, dict):
             base = self.expression(OrderedDict if isinstance(value, OrderedDict) else dict)
             self._statements.append(f"{base}.update({own}, {self._dict(value)})")
-        attributes = attributes_of(value).items()
-        state = {key: x for key, x in attributes if self._reads.has_part(value, key)}
         # `dataclasses.replace` asks for every field.
         if dataclasses.is_dataclass(type(value)) and self.is_constructed(type(value)):
             state = dict.fromkeys(x.name for x in dataclasses.fields(value)) | state

@@ -98,7 +98,7 @@ class Heap:
             if value.kind in (Kind.FUNCTION, Kind.BOUND):
                 self.expose(value)  # calling it shows what it needs
                 continue
-            if value.kind is Kind.INSTANCE or real.is_library_mapping(value.real):
+            if value.kind in (Kind.INSTANCE, Kind.OPAQUE) or real.is_library_mapping(value.real):
                 held = [*real.held_by(value.real)] if value.real is not None else []
             else:
                 held = [*value.own, *value.own.values()]
@@ -142,11 +142,13 @@ class Heap:
                 if real.is_library_mapping(holder.real) and real.has_item(holder.real, key):
                     self.make_whole(holder)  # it does more than a dict would
                 return False
-            holder.loaded[key] = holder.own[key]
+            holder.loaded[key] = real.detached(holder.own[key], holder.real)
         except Exception:  # a library's mapping may raise anything for a key
             self.make_whole(holder)
             return False
-        if real.has_own_copying(holder.real) and not can_be_pickled(holder.loaded[key]):
+        thing = holder.loaded[key]
+        is_object = type(thing) not in real.CONSTANTS
+        if is_object and real.has_own_copying(holder.real) and not can_be_pickled(thing):
             self.make_whole(holder)  # whose `__setstate__` may know how to make it
         return True
 
@@ -192,9 +194,12 @@ class Heap:
             self.make_whole(value)
             return
         base = next((x for x in (dict, list, tuple) if isinstance(thing, x)), object)
+        attributes = real.attributes_of(thing)
+        if base is object and attributes and not real.is_made_of_attributes(thing):
+            value.kind, value.own = Kind.OPAQUE, attributes
+            return
         if type(thing) is not base:
             self.store(value, Link.CLASS, {self.wrap(type(thing))})
-        attributes = real.attributes_of(thing)
         if base is dict:
             value.kind, value.own = Kind.DICT, attributes | dict(dict.items(thing))
             is_plain = all(value.own[key] is x for key, x in attributes.items())

@@ -26,12 +26,12 @@ def call(objects: Objects, name: str, given: Arguments, node: ast.AST) -> Values
         return None
     match name.removeprefix("builtins."), given.positional:
         case ("getattr" | "hasattr") as function, [owners, names, *default]:
-            keys = objects.keys_of(names)
+            keys = _names_in(objects, names)
             found = set().union(*default, *(objects.attribute(x, y) for x in owners for y in keys))
             return found if function == "getattr" else {heap.unknown}
         case "setattr", [owners, names, values]:
             for owner in owners:
-                for key in objects.keys_of(names):
+                for key in _names_in(objects, names):
                     objects.set_attribute(owner, key, values)
         case "vars", [owners]:
             return set().union(*(objects.attribute(x, "__dict__") for x in owners))
@@ -84,17 +84,22 @@ def decorate(objects: Objects, name: str, values: Values, node: ast.AST) -> Valu
     return values if name in _TRANSPARENT else None
 
 
+def _names_in(objects: Objects, values: Values) -> list[str | Link]:
+    return [key for key in objects.keys_of(values) if isinstance(key, str | Link)]
+
+
 def _are_dicts(values: Values) -> bool:
     return all(x.kind is Kind.DICT for x in values)
 
 
 def _is_replaced_if_unused(value: Value) -> bool:
-    return value.kind is Kind.CONSTANT or real.is_library_mapping(value.real)
+    return value.kind in (Kind.CONSTANT, Kind.OPAQUE) or real.is_library_mapping(value.real)
 
 
 def _has_own_copy(value: Value) -> bool:
     hooks = ("__copy__", "__deepcopy__", "__getstate__", "__setstate__", "__reduce__")
-    return any(kind.defines(name) for kind in value.ancestors() for name in hooks)
+    is_plain = value.kind is not Kind.OPAQUE
+    return not is_plain or any(x.defines(name) for x in value.ancestors() for name in hooks)
 
 
 def _replaced(objects: Objects, owners: Values, given: Arguments) -> Values | None:

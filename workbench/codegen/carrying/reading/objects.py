@@ -49,6 +49,8 @@ class Objects:
             return {heap.unknown}
         if owner.kind is Kind.SCOPE:
             return heap.get(owner, name) | ({heap.unknown} if _is_special(name) else set())
+        if owner.kind is Kind.OPAQUE and real.is_data(owner.real, name):
+            return heap.get(owner, name)
         if name in ("__name__", "__qualname__") and owner.kind in (Kind.CLASS, Kind.FUNCTION):
             return {heap.unknown}
         if name == "__class__" and owner.linked(Link.CLASS):
@@ -301,7 +303,7 @@ class Objects:
         elif member.kind is Kind.FUNCTION or member.name.startswith("builtins.dict."):
             return {member if is_of_class else self._method(member, owner)}
         elif not self.has_method(member, "__get__") and not (
-            member.kind is Kind.INSTANCE and hasattr(type(member.real), "__get__")
+            member.kind in (Kind.INSTANCE, Kind.OPAQUE) and hasattr(type(member.real), "__get__")
         ):
             return {member}
         self.heap.escape([member, owner])

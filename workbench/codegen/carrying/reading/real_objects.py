@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import suppress
 from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
@@ -113,6 +113,34 @@ def is_library_mapping(thing: Any) -> bool:
     """Tells whether `thing` is a mapping such as OmegaConf's, for which a dict can stand in."""
     is_special = type(thing) in (*DICTS, collections.Counter) or is_users_class(type(thing))
     return isinstance(thing, Mapping) and not is_special
+
+
+def detached(part: Any, owner: Any) -> Any:
+    """Returns `part` of `owner`, as a copy if it is a section that would bring `owner` along."""
+    if type(part) in CONSTANTS or not is_library_mapping(owner) or not _is_section(part, owner):
+        return part
+
+    def plain(x: Any) -> Any:
+        if not _is_section(x, owner):
+            return x
+        return {k: plain(x[k]) for k in x} if isinstance(x, Mapping) else [*map(plain, x)]
+
+    try:
+        return type(part)(plain(part))
+    except Exception:  # a library may raise anything for a missing value, or want other arguments
+        return part
+
+
+def _is_section(part: Any, owner: Any) -> bool:
+    packages = {type(x).__module__.partition(".")[0] for x in (part, owner)}
+    is_own_list = isinstance(part, MutableSequence) and len(packages) == 1
+    return type(part) is type(owner) or (is_own_list and type(part) is not list)
+
+
+def is_data(thing: Any, name: str) -> bool:
+    """Tells whether `thing.name` is a value that `thing` holds, which no property computes."""
+    members = (vars(kind).get(name) for kind in type(thing).__mro__)
+    return name in attributes_of(thing) and not any(hasattr(x, "__set__") for x in members)
 
 
 def has_item(mapping: Mapping[Any, Any], key: Any) -> bool:

@@ -29,6 +29,11 @@ class Reads:
     def is_partly_read(self, thing: Any) -> bool:
         return self._partly_read(thing) is not None
 
+    def needs_no_class(self, thing: Any) -> bool:
+        """Tells whether only attributes of `thing` are read, and a namespace can hold those."""
+        value = self._partly_read(thing)
+        return value is not None and value.kind is Kind.OPAQUE
+
     def has_part(self, thing: Any, key: Any) -> bool:
         """Tells whether the attribute, key or index `key` of `thing` may be read."""
         value = self._partly_read(thing)

@@ -183,6 +183,8 @@ class Follower:
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
                 values = self._evaluate(left, scope) | self._evaluate(right, scope)
                 heap.escape(x for x in values if x.kind is Kind.CONSTANT)
+                if not isinstance(right, ast.Constant):  # a stand-in is not the library's own
+                    heap.escape(x for x in values if x.kind is Kind.OPAQUE)
             case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
                 self._look_for(self._evaluate(left, scope), self._evaluate(right, scope))
             case ast.List(items) | ast.Tuple(items) if not any(map(_is_starred, items)):
@@ -396,7 +398,7 @@ class Follower:
             x.is_whole or x.defines("__init_subclass__")
             if x.kind is Kind.CLASS
             else x.name not in real.INERT_BASES
-            for x in kind.ancestors()[1:]
+            for x in kind.ancestors()
         )
         if node.keywords or is_watched:  # a metaclass or a base may look at every member
             heap.escape([kind])

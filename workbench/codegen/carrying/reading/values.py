@@ -19,6 +19,7 @@ class Kind(enum.Enum):
     DESCRIPTOR = enum.auto()  # a function under the decorator `name`, such as "property"
     CLASS = enum.auto()
     INSTANCE = enum.auto()
+    OPAQUE = enum.auto()  # an object that only its own pickle rebuilds, unless its data will do
     DICT = enum.auto()
     SEQUENCE = enum.auto()
 
