@@ -11,6 +11,8 @@ _EXPAND = '__import__("os").path.expanduser'
 
 def without_home(source: str) -> str:
     """Returns `source` with each path in the home folder as a call of `os.path.expanduser`."""
+    if not home_folder.pattern().search(source):
+        return source
     try:
         literals = list(_literals(ast.parse(source)))
     except (SyntaxError, ValueError):  # which may be the very fault that is reported
