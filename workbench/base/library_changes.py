@@ -92,7 +92,8 @@ def _holding_users_code(owner: Owner) -> Iterator[tuple[Owner, str]]:
 
 def _is_users_registry(table: dict[Any, Any]) -> bool:
     """Say whether it has a function of the user's under a name, as a table of attentions may."""
-    entries = list(table.items()) if len(table) <= _LARGEST_REGISTRY else []
+    is_builtins = table.get("len") is len  # a copy, in which a shell has put functions of its own
+    entries = [] if is_builtins or len(table) > _LARGEST_REGISTRY else list(table.items())
     return any(
         type(x) is FunctionType and type(key) is str and _is_users_code(x) for key, x in entries
     )
