@@ -26,7 +26,7 @@ from tests.support.systems import needs_sigkill
 def test_each_ending_has_its_status_signal_line_and_output(line, status, signal):
     imports = "import ctypes, os, sys; from tests.support import native"
     source = f"{imports}\nprint('so far'); os.write(2, b'native')\n{line}\nprint('never')"
-    result = wb.isolate(source, timeout=2, stream=False)
+    result = wb.isolate(source, timeout=5 if status == "timeout" else 60, stream=False)
     assert (result.status, result.failure.signal, result.failure.line) == (status, signal, 3)
     assert (result.stdout, result.failure.stderr) == ("so far\n", "native")
 

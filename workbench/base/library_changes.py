@@ -17,6 +17,7 @@ from workbench.base import user_modules
 Owner = ModuleType | type
 Change = tuple[Owner, str, Any]  # to be made with `setattr`
 
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _WRAPPERS = (staticmethod, classmethod, MethodType)
 _PARTIALS = (functools.partial, functools.partialmethod)
 
@@ -128,8 +129,8 @@ def _may_have_been_set(owner: Owner, name: str, value: Any) -> bool:
     if type(value) in (bool, int, float, str):
         return True
     if type(value) is functools.partial:
-        return isinstance(owner, ModuleType) and getattr(value.func, "__name__", "") == name
-    if type(value) not in (FunctionType, BuiltinFunctionType):
+        return type(value.func) in _FUNCTIONS and _can_be_imported(value.func)
+    if type(value) not in _FUNCTIONS:
         return False
     # A class's own methods bear its name, and a module's functions the name that they go by.
     own_name = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name

@@ -118,6 +118,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(thing, CodeType):  # with its file's name, which cloudpickle drops
             self._has_code = True
             return marshal.loads, (marshal.dumps(thing, _STABLE_MARSHAL),)
+        if type(thing) is functools.cached_property:  # which holds a lock before Python 3.12
+            return functools.cached_property, (thing.func,), {"attrname": thing.attrname}
         if place := place_of_sentinel(thing):
             return getattr, place  # it is compared by identity
         if isinstance(thing, BuiltinFunctionType) and type(thing.__self__).__name__ == "PyCapsule":

@@ -54,7 +54,7 @@ def values_of(subject: str, data: Any) -> HostArray:
             "their place, as in data.filled(0)."
         )
     if hasattr(data, "detach") and hasattr(data, "to_dense"):
-        tensor = data.detach().cpu().to_dense()
+        tensor = data.detach().to("cpu", copy=True).to_dense()  # or it could never be resized
         dtype = dtypes.lookup(str(tensor.dtype).removeprefix("torch."))
         if dtype is not None and not dtypes.is_native(dtype):  # float32 holds such floats exactly
             return tensor.float().numpy().astype(dtype)

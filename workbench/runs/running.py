@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -29,6 +30,7 @@ from workbench.runs.result import Run
 SYMPTOMS = ("nan", "inf", "zero", "empty")
 _HALVES = ("float16", "bfloat16")
 _PRECISIONS = (*_HALVES, "float32", "float64")
+_ABOUT_OTHER_DATA = re.compile(r"(?i)numpy|ndarray|\blist\b|value of type|cuda|nvidia")
 
 
 def run(
@@ -165,13 +167,13 @@ def _run_of_module(
     recorder: Recorder,
     on_layer: Callable[[str], None] | None,
 ) -> Run:
-    """Run the model on each reading of its arguments, until one is taken without an error."""
+    """Run the model on each reading of its arguments, until it takes one."""
     records: list[Record] = []
     for spec in registry.find(request.settings.backend).specs_of_module(request):
         records.append(recorder.record(spec.with_patches(patches), on_layer=on_layer))
-        if records[-1].status != "error" or records[-1].failed_to_start:
+        if _has_taken_its_arguments(records[-1]):
             break
-    record = max(records, key=lambda x: (x.status != "error", len(x.finished), len(x.inputs)))
+    record = max(records, key=lambda x: (_has_taken_its_arguments(x), len(x.inputs)))
     if record.status == "ok":  # only now are its steps known
         _check_stops(request.settings.until, record.steps)
     if request.isolate:
@@ -182,6 +184,18 @@ def _run_of_module(
         return Run(detached)
     found = diagnose(record, recorder)  # which may need the model, to run it without its patches
     return Run(detached, findings=[replace(x, record=detached) for x in found])
+
+
+def _has_taken_its_arguments(record: Record) -> bool:
+    """Say whether the run is the model's answer, as opposed to a sign that it needs other data.
+
+    PyTorch raises a RuntimeError about tensors that it has taken, unless the error is about an
+    array, a list or a missing GPU. A function that is given arrays may never get to PyTorch.
+    """
+    if record.failure and record.status == "error" and not record.failed_to_start:
+        error = record.failure.message.partition(" failed. ")[2].partition("\n")[0]
+        return error.startswith("RuntimeError") and not _ABOUT_OTHER_DATA.search(error)
+    return record.status != "ok" or bool(record.outputs)
 
 
 def _stops(until: str | Collection[str] | None) -> frozenset[str]:

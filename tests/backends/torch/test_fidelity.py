@@ -1,5 +1,6 @@
 """Particular ways in which a run could differ from `model(x)`, each checked against PyTorch."""
 
+import builtins
 import contextlib
 import functools
 import random
@@ -90,6 +91,9 @@ def test_what_pytorch_would_not_take_is_converted(model, data, isolate):
 TAKEN_AS_GIVEN = {
     "sizes": (lambda x, sizes: x.view(sizes) * len(sizes + sizes), (X, [6, 2])),
     "an array": (lambda array: torch.from_numpy(array) * 2, X.double().numpy()),
+    "NumPy's own deviation": (lambda array: torch.as_tensor(array.std(0)), X.numpy()),
+    "an array of the wrong type": (lambda array: torch.tensor(array) @ X.T, np.ones((2, 3))),
+    "a sliced array": (lambda array: torch.from_numpy(array).view(-1), X.numpy()[:, :2]),
     "a count": (lambda count: torch.ones(count), 3),
     "a number where a tensor is due": (lambda x, time: x * time[None], (X, 3)),
     "one tensor twice": (lambda a, b: a + (1 if a is b else 2), (X, X)),
@@ -191,6 +195,7 @@ REPLACEMENTS = {
     "a built-in function": (F, "gelu", doubled),
     "a Python function": (F, "dropout", doubled),
     "another function": (F, "dropout", lambda _: F.alpha_dropout),
+    "a library's partial": (F, "dropout", lambda _: functools.partial(F.alpha_dropout)),
     "a partial": (F, "linear", lambda _: functools.partial(lambda x, w, b, k: x @ w.T * k, k=3)),
 }
 
@@ -316,6 +321,72 @@ def test_a_checkpoint_that_cuts_off_its_weights_still_does(isolate):
 
     model = module(forward, body=nn.Linear(3, 3), head=nn.Linear(3, 2))
     assert "body.weight" not in assert_law(model, X, isolate, backward=True).gradients
+
+
+@both_ways
+def test_another_name_for_a_global_generator_is_that_generator(isolate):
+    gauss, rand, generator = random.gauss, np.random.rand, torch.default_generator
+
+    def model(x):
+        x = x * gauss(0, 1) + random.random() + rand() * np.random.rand()
+        return x + torch.rand(3) * torch.rand(3, generator=generator)
+
+    assert_law(model, X, isolate)
+
+
+def test_a_cached_property_and_an_operator_are_copied():
+    class Model(nn.Module):
+        operator = torch.ops.aten.relu.default
+
+        @functools.cached_property
+        def scale(self):
+            return torch.arange(3)
+
+        def forward(self, x):
+            return self.operator(x) * self.scale
+
+    assert_law(Model(), X, isolate=True)
+
+
+def test_a_model_whose_weights_are_offloaded_is_recorded(model):
+    import accelerate
+
+    run = ran(accelerate.cpu_offload(model, "cpu"), X, isolate=False)
+    np.testing.assert_array_equal(run.output, model(X).detach())
+
+
+def spent():
+    (y := X.clone().requires_grad_().exp()).sum().backward()
+    return y
+
+
+HISTORIES = {
+    "a view of a leaf": (nn.ReLU(True), lambda: X.clone().requires_grad_()[:2]),
+    "needed by its maker": (nn.ReLU(True), lambda: X.clone().requires_grad_().sigmoid()),
+    "freed": (nn.Linear(3, 2), spent),
+}
+
+
+@pytest.mark.parametrize(("layer", "make"), HISTORIES.values(), ids=HISTORIES)
+def test_an_error_that_comes_from_an_inputs_history_is_never_ok(layer, make):
+    with pytest.raises(wb.WorkbenchError, match="isolate=False"):
+        wb.run(layer, make(), backward=True)
+    assert assert_law(layer, make(), isolate=False, backward=True).status == "error"
+
+
+def test_a_gradient_that_the_model_reads_is_there():
+    model = module(lambda self, x: self.fc(x) * self.fc.bias.grad, fc=nn.Linear(3, 2))
+    model.fc.bias.grad = torch.tensor([2.0, 3.0])
+    with pytest.raises(wb.WorkbenchError, match=r"\.grad.*isolate=False"):
+        wb.run(model, X)
+    run = ran(model, X, isolate=False, backward=True)
+    assert (run.gradients["fc.bias"].tolist(), model.fc.bias.grad.tolist()) == ([8, 12], [2, 3])
+
+
+def test_a_variable_that_only_this_process_has_is_no_error_of_the_models(monkeypatch):
+    monkeypatch.setattr(builtins, "shown", print, raising=False)
+    with pytest.raises(wb.WorkbenchError, match=r'"shown".*isolate=False'):
+        wb.run(lambda x: shown(x), X)  # noqa: F821
 
 
 def test_a_buffer_can_be_resized_as_an_observers_is():

@@ -41,6 +41,7 @@ def state_of(model, x):
             for name, y in tensors.items()
         },
         "gradients": [(id(y.grad), y.grad is None or y.grad.tolist()) for y in tensors.values()],
+        "resizable": [y.untyped_storage().resizable() for y in tensors.values()],
         "hooks": [len(y._backward_hooks or ()) for y in tensors.values()],
         "modules": [(type(y), y.training, list(vars(y))) for y in model.modules()],
         "random": (torch.get_rng_state().tolist(), np.random.get_state()[2], random.getstate()),
@@ -112,15 +113,20 @@ def test_what_a_model_does_to_itself_and_to_its_arguments_is_undone():
         self.fc.weight.data = self.fc.weight.data * 2
         self.fc.bias.detach().numpy()[:] = 0
         outside.add_(1)
+        self.seen += x.shape[0]
+        self.engine.draw(1)
+        type(self).total += 1
         cache.keys.append(x)
         return self.fc(x)
 
     model, outside = module(forward, fc=nn.Linear(3, 2)), torch.zeros(1)
     model.calls, model.history, model.mean = 0, [], nn.Buffer(torch.zeros(()))
+    model.seen, model.engine, type(model).total = np.zeros(1), torch.quasirandom.SobolEngine(1), 0
     before, cache = copy.deepcopy(model.state_dict()), types.SimpleNamespace(keys=[])
     here(model, (X, cache))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.calls, model.history, cache.keys, outside.item()) == (0, [], [], 0)
+    assert (model.seen.item(), model.engine.num_generated, model.total) == (0, 0, 0)
 
 
 def test_an_optimizer_that_steps_during_backward_is_left_as_it_was(model):

@@ -26,16 +26,24 @@ class Conversion(enum.IntEnum):
     NUMBERS = 3  # Python's single numbers too
 
 
-def conversions_to_try(data: Any) -> list[Conversion]:
-    """Return the ways to read `data`, the likeliest first.
-
-    Beside a tensor, a list or an array is probably meant as it is, like the sizes for `split`.
-    """
-    if any(isinstance(x, torch.Tensor) for _, x in reachable(data)):
+def conversions_to_try(model: Any, data: Any) -> list[Conversion]:
+    """Return the ways to read `data`, starting with the one in which `model(data)` reads it."""
+    if has_tensors(data):
         return [Conversion.NONE, Conversion.ARRAYS, Conversion.STACKS]
-    if isinstance(data, int | float):
-        return [Conversion.NUMBERS, Conversion.NONE]
-    return [Conversion.ARRAYS, Conversion.NONE, Conversion.NUMBERS]
+    as_given = [] if _starts_with_a_layer(model) else [Conversion.NONE]
+    return [*as_given, Conversion.ARRAYS, Conversion.NUMBERS]
+
+
+def has_tensors(data: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) for _, x in reachable(data))
+
+
+def _starts_with_a_layer(model: Any) -> bool:
+    """Say whether one of PyTorch's own layers gets the data first, and so needs a tensor."""
+    while type(model) is torch.nn.Sequential and len(model) and not model._forward_pre_hooks:
+        model = model[0]
+    is_torchs = type(model).__module__.startswith("torch.nn.modules.")
+    return is_torchs and type(model) is not torch.nn.Identity and not model._forward_pre_hooks
 
 
 def by_name(model: Any, data: Any) -> tuple[dict[str, Any], bool]:

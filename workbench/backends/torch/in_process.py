@@ -26,6 +26,7 @@ from workbench.backends.torch.child.structures import modules_in, reachable, ten
 from workbench.backends.torch.packing import RAN_EAGERLY, Packed, is_a_watch, uncompiled
 from workbench.backends.torch.rollback import GENERATORS, Rollback
 from workbench.base import memory
+from workbench.graph.parameters import freeze
 from workbench.process import wire
 from workbench.process.child import recording
 from workbench.process.supervision import Ending
@@ -69,7 +70,8 @@ def attempt(request: RunRequest, options: dict[str, Any]) -> Outcome:
         value = fields.pop("value", None) if event == "Computed" else None
         fields = json.loads(json.dumps(fields))  # as it would come from a worker
         if value is not None:
-            fields["value"] = statistics.frozen_copy(value)
+            is_expanded = 0 in value.strides
+            fields["value"] = statistics.frozen_copy(value) if is_expanded else freeze(value)
         collector.handle(wire.event_of(event, fields))
         if request.cancel and request.cancel.is_set() and event == "Started":
             raise _Cancelled
@@ -105,7 +107,10 @@ def _protect(rollback: Rollback, local: LocalJob, model: FrozenModule) -> None:
         rollback.protect_tensor(tensor, layout, model.blocks)
     for tensor in tensors_held_by(job["model"]):  # those that are not plain, before any is cast
         rollback.protect_tensor(tensor)
-    for _, generator in reachable([*job.values()], kinds=GENERATORS):
+    forwards = {
+        vars(type(x)).get("forward") for x in modules_in(job["model"])
+    }  # which may use global ones
+    for _, generator in reachable([*job.values(), *forwards], kinds=GENERATORS):
         rollback.protect(generator)
     rollback.enter_context(register_optimizer_step_pre_hook(rollback.protect_optimizer))
 

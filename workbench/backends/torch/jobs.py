@@ -33,14 +33,14 @@ def specs_of(request: ModuleRequest) -> Iterator[RunSpec]:
     given, takes_keywords = arguments.by_name(packing.uncompiled(request.model), request.inputs)
     tried: list[list[str]] = []
     specs: list[RunSpec] = []
-    for conversion in arguments.conversions_to_try(request.inputs):
+    for conversion in arguments.conversions_to_try(request.model, request.inputs):
         converter = _converter_for(request)
         try:
             converted = {
                 name: converter.converted(name, x, conversion) for name, x in given.items()
             }
         except WorkbenchError:
-            if not tried:
+            if not arguments.has_tensors(request.inputs):
                 raise
             continue
         if converter.made not in tried:
@@ -103,7 +103,7 @@ def _spec_of(
     options = {
         "layouts": [x | {"stays_on_cpu": index in lengths} for index, x in enumerate(layouts)],
         "held_blocks": sorted({x["block"] for x in weights} - {None}),
-        "cut_off": packed.cut_off if settings.backward else [],
+        "cut_off": packed.cut_off,
         "device": device,
         "device_types": list(dict.fromkeys(x.partition(":")[0] for x in devices)),
         "redirects_cuda": False,

@@ -1,7 +1,9 @@
 """Pickles a job for a worker, or says why it cannot go. `child/loading.py` is the other side."""
 
 import copyreg
+import ctypes
 import io
+import random
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -16,7 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from workbench.backends.sending import pickled_model
 from workbench.backends.torch import snapshots
 from workbench.backends.torch.child import loading, registries
-from workbench.backends.torch.child.gradients import leaves_behind
+from workbench.backends.torch.child.gradients import leaves_behind, nodes_behind
 from workbench.backends.torch.child.structures import COMPILED, modules_in
 from workbench.backends.torch.refusals import IN_PROCESS_REMEDY
 from workbench.base import library_changes, user_modules
@@ -27,6 +30,10 @@ from workbench.record.spec import Settings
 RAN_EAGERLY = "It ran without torch.compile. To run the compiled code itself, use wb.isolate."
 
 _GLOBAL_HOOKS = re.compile(r"_global_(forward|backward|is_full)_")
+_GLOBAL_GENERATORS = {
+    id(getattr(*place)): place
+    for place in ((torch, "default_generator"), (random, "_inst"), (np.random.mtrand, "_rand"))
+}
 _ALWAYS_USED = (torch, torch.Tensor, torch.nn, torch.nn.functional)
 
 
@@ -38,7 +45,7 @@ class Packed:
     tensors: Sequence[Any]
     notes: Sequence[str]
     libraries: Sequence[str] = ()  # the installed modules that it needs
-    cut_off: Sequence[int] = ()  # the tensors that were computed from others of them
+    cut_off: Sequence[int] = ()  # the tensors whose history a backward pass would need
 
 
 def pack(job: Mapping[str, Any], settings: Settings) -> Packed:
@@ -67,9 +74,22 @@ def pack(job: Mapping[str, Any], settings: Settings) -> Packed:
         )
     known = set(map(id, packer.tensors))
     computed = ((index, x) for index, x in enumerate(packer.tensors) if not x.is_leaf)
-    cut_off = [at for at, x in computed if not known.isdisjoint(map(id, leaves_behind([x])))]
+    cut_off = [at for at, x in computed if settings.backward and _needs_its_history(x, known)]
     notes = [*pickled.notes, *([RAN_EAGERLY] if packer.has_met_compiled else [])]
     return Packed(pickled, packer.tensors, notes, sorted(packer.libraries), cut_off)
+
+
+def _needs_its_history(tensor: Any, known: set[int]) -> bool:
+    """Say whether its graph leads to a tensor with one of the `known` ids, or has been freed."""
+    if not known.isdisjoint(map(id, leaves_behind([tensor]))):
+        return True
+    try:
+        for node in nodes_behind([tensor]):
+            for name in (x for x in dir(node) if x.startswith("_saved_")):
+                getattr(node, name)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _check_thread(backward: bool) -> None:
@@ -115,6 +135,15 @@ def uncompiled(thing: Any) -> Any:
     return uncompiled(thing._modules[COMPILED]) if is_compiled else thing
 
 
+def _array_recipe(array: Any) -> Any:
+    """Keep strides that pickle would tidy, and that `torch.from_numpy` hands on or refuses."""
+    if array.flags.forc or array.dtype.hasobject:
+        return None
+    start, end = np.lib.array_utils.byte_bounds(array)
+    memory = bytearray(ctypes.string_at(start, end - start))
+    return np.ndarray, (array.shape, array.dtype, memory, array.ctypes.data - start, array.strides)
+
+
 class _Last:
     """Pickles as the list that `make` returns when the pickler gets to it."""
 
@@ -138,6 +167,12 @@ class _Packer:
     def recipe(self, thing: Any) -> Any:
         if isinstance(thing, torch.Tensor):
             return self._recipes.get(id(thing)) or self._tensor_recipe(thing)
+        if place := _GLOBAL_GENERATORS.get(id(thing)):  # a copy would draw the same numbers again
+            return getattr, place
+        if type(thing) is np.ndarray:
+            return _array_recipe(thing)
+        if isinstance(thing, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return loading.operator_at, (str(thing),)
         if (original := uncompiled(thing)) is not thing:
             self.has_met_compiled = True
             return loading.same, (original,)

@@ -18,6 +18,8 @@ from workbench.engine.devices import HostArray
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (dict, list, set, deque)
+_DATA = (*_CONTAINERS, tuple, np.ndarray)
+_LARGEST_ARRAY = 1 << 24  # bytes. A larger one is a data set, and no statistic.
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, MethodType)
 
 
@@ -36,23 +38,31 @@ class Rollback(contextlib.ExitStack):
     def protect_objects(self, roots: Iterable[Any], enters_libraries: bool) -> None:
         """Save the attributes and the items of `roots`, and of all that they hold.
 
-        Without `enters_libraries`, a library's object that is no module is left alone. It may be a
-        logger or a trainer that other threads are using.
+        Without `enters_libraries`, the objects of libraries other than PyTorch are left alone. One
+        may be a logger or a trainer that other threads are using.
         """
         pending = list(roots)
         while pending:
             thing = pending.pop()
-            if isinstance(thing, (*_OPAQUE, *GENERATORS, torch.Tensor)) or not self._is_new(thing):
+            if isinstance(thing, (*_OPAQUE, *GENERATORS, torch.Tensor)):
                 continue
-            if isinstance(thing, tuple):
+            is_entered = enters_libraries or isinstance(thing, _DATA) or _is_part_of_a_model(thing)
+            if not is_entered or not self._is_new(thing):
+                continue
+            if isinstance(thing, np.ndarray):
+                if thing.flags.writeable and thing.nbytes <= _LARGEST_ARRAY:
+                    self.callback(np.copyto, thing, thing.copy())
+            elif isinstance(thing, tuple):
                 pending += thing
             elif isinstance(thing, _CONTAINERS):
                 items = _items_of(thing)
                 self.callback(_put_items_back, thing, items)
                 pending += thing.values() if isinstance(thing, dict) else items
-            elif hasattr(thing, "__dict__") and (enters_libraries or _is_part_of_a_model(thing)):
+            elif hasattr(thing, "__dict__"):
                 self.callback(_put_class_back, thing, type(thing))  # a lazy layer changes its own
                 pending.append(vars(thing))
+                if not user_modules.is_from_a_library(kind := type(thing)) and self._is_new(kind):
+                    self.callback(_put_variables_back, kind, dict(vars(kind)))
             if isinstance(thing, torch.jit.ScriptModule):  # which keeps its mode elsewhere
                 self.callback(setattr, thing, "training", thing.training)
 
@@ -80,7 +90,7 @@ class Rollback(contextlib.ExitStack):
     def protect_tensor(
         self, tensor: Any, layout: Layout | None = None, blocks: Sequence[HostArray] = ()
     ) -> None:
-        """Save the values of `tensor`, and set its gradient aside.
+        """Save the values of `tensor`, and its gradient.
 
         With a `layout`, the values are in `blocks` already.
         """
@@ -88,8 +98,7 @@ class Rollback(contextlib.ExitStack):
             return
         with torch._C.DisableTorchFunction():
             if tensor.is_leaf or tensor.retains_grad:
-                self.callback(setattr, tensor, "grad", tensor.grad)
-                tensor.grad = None
+                self._protect_gradient(tensor)
             if tensor.is_leaf:
                 self.callback(_put_flag_back, tensor, tensor.requires_grad)
             if not tensor.is_inference():  # or a graph that is waiting would take it for changed
@@ -108,9 +117,30 @@ class Rollback(contextlib.ExitStack):
         with torch._C.DisableTorchFunction():
             self.callback(_put_memory_back, tensor, tensor.data, layout, blocks)
 
+    def _protect_gradient(self, tensor: Any) -> None:
+        """Leave it for the model to read, until a backward pass is about to add to it."""
+        self.callback(setattr, tensor, "grad", gradient := tensor.grad)
+
+        def set_aside(_: Any) -> None:
+            if tensor.grad is gradient:
+                tensor.grad = None
+
+        if gradient is not None:  # which a cast of its module would change too
+            self.callback(setattr, gradient, "data", gradient.data)
+        if gradient is not None and tensor.requires_grad:
+            self.callback(tensor.register_hook(set_aside).remove)
+
 
 def _is_part_of_a_model(thing: Any) -> bool:
-    return isinstance(thing, torch.nn.Module) or not user_modules.is_from_a_library(type(thing))
+    home = type(thing).__module__
+    is_torchs = home.startswith("torch.") and not home.startswith(
+        ("torch.distributed", "torch.utils")
+    )
+    return (
+        is_torchs
+        or isinstance(thing, torch.nn.Module)
+        or not user_modules.is_from_a_library(type(thing))
+    )
 
 
 def _items_of(container: Any) -> list[Any]:
@@ -129,6 +159,12 @@ def _put_items_back(container: Any, items: list[Any]) -> None:
         container.update(items)
     else:
         container.extend(items)
+
+
+def _put_variables_back(kind: type, variables: dict[str, Any]) -> None:
+    for name, value in variables.items():
+        if vars(kind).get(name) is not value:
+            setattr(kind, name, value)
 
 
 def _put_class_back(thing: Any, kind: type) -> None:

@@ -88,6 +88,8 @@ class Snapshot:
             "device": str(tensor.device),
             "requires_grad": tensor.requires_grad,
             "is_leaf": tensor.is_leaf,
+            "has_gradient": tensor.is_leaf and tensor.grad is not None,
+            "is_view": tensor._base is not None,
             "is_inference": tensor.is_inference(),
             "is_parameter": type(tensor) is torch.nn.Parameter,
         }
@@ -121,7 +123,11 @@ def _span_of(tensor: Any) -> _Span:
     storage, (start, end) = tensor.untyped_storage(), _extent(tensor)
     if storage.nbytes() <= _LARGEST_WHOLE:
         start, end = 0, storage.nbytes()
-    start -= start % _ALIGNMENT
+    return _span(tensor, start - start % _ALIGNMENT, end)
+
+
+def _span(tensor: Any, start: int, end: int) -> _Span:
+    storage = tensor.untyped_storage()
     space = 0 if _is_on_host(tensor) else storage._cdata
     return _Span(space, _origin(tensor) + start, _origin(tensor) + end, storage)
 
@@ -130,12 +136,16 @@ def _bytes_of(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _copy(span: _Span) -> HostArray:
+def _read(span: _Span) -> HostArray:
+    """Return its bytes. On the CPU that is no copy, and `numpy()` would pin the storage's size."""
     if span.space:
-        now = _bytes_of(span.storage)[span.start : span.end].numpy(force=True)
-    else:
-        memory = (ctypes.c_uint8 * (span.end - span.start)).from_address(span.start)
-        now = np.asarray(memoryview(memory))
+        return _bytes_of(span.storage)[span.start : span.end].to("cpu", copy=True).numpy()
+    memory = (ctypes.c_uint8 * (span.end - span.start)).from_address(span.start)
+    return np.asarray(memoryview(memory))
+
+
+def _copy(span: _Span) -> HostArray:
+    now = _read(span)
     last = _copies.get(key := (span.space, span.start, span.end))
     if last is None or not _are_equal(last, now):
         last = _copies[key] = freeze(now.copy())
@@ -152,6 +162,5 @@ def put_back(tensor: Any, layout: Layout, blocks: Sequence[HostArray]) -> None:
     if layout["block"] is not None:
         start, end = _extent(tensor)
         saved = blocks[layout["block"]][layout["start"] :][: end - start]
-        memory = _bytes_of(tensor.untyped_storage())[start:end]
-        if not _are_equal(saved, memory.numpy(force=True)):
-            memory.copy_(torch.tensor(saved))
+        if not _are_equal(saved, _read(_span(tensor, start, end))):
+            _bytes_of(tensor.untyped_storage())[start:end].copy_(torch.tensor(saved))

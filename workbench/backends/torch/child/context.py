@@ -40,6 +40,7 @@ _FUNCTIONS = {
 # A general precision comes before the particular ones, since setting it sets those too.
 _ATTRIBUTES = """
     utils.deterministic.fill_uninitialized_memory
+    distributions.Distribution._validate_args
     backends.quantized.engine
     backends.opt_einsum.enabled
     backends.mkldnn.enabled backends.mkldnn.deterministic

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -27,14 +27,17 @@ def as_computed(tensor: Any) -> Any:
         return _Computed.apply(tensor.detach().requires_grad_())
 
 
-def leaves_behind(tensors: Iterable[Any]) -> list[Any]:
-    """Return the leaves whose `.grad` a backward pass from `tensors` would fill."""
-    leaves, pending, seen = [], [x.grad_fn for x in tensors], set()
+def nodes_behind(tensors: Iterable[Any]) -> Iterator[Any]:
+    """Yield each node of the graph that a backward pass from `tensors` would go through."""
+    pending, seen = [x.grad_fn for x in tensors], set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]
-            if type(node).__name__ == "AccumulateGrad":
-                leaves.append(node.variable)
-    return leaves
+            yield node
+
+
+def leaves_behind(tensors: Iterable[Any]) -> list[Any]:
+    """Return the leaves whose `.grad` a backward pass from `tensors` would fill."""
+    return [x.variable for x in nodes_behind(tensors) if type(x).__name__ == "AccumulateGrad"]

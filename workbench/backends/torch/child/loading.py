@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 from collections.abc import Iterator
@@ -25,6 +26,10 @@ def tensor_at(index: int) -> Any:
 
 def script(saved: bytes, is_function: bool) -> Any:
     """Stands in a pickle for `Loader.script`."""
+
+
+def operator_at(path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), torch.ops)
 
 
 def same(thing: Any) -> Any:

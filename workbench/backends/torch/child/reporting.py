@@ -12,8 +12,8 @@ _NUMPYS_FLOATS = (torch.float16, torch.float32, torch.float64)
 _LARGEST_DENSIFIED = 10**7
 
 
-def array_of(tensor: Any, copy: bool = False) -> Any:
-    """Return the values of `tensor` in NumPy, which without `copy` may share its memory.
+def array_of(tensor: Any) -> Any:
+    """Return a copy of the values of `tensor` in NumPy.
 
     Floats that NumPy lacks become float32, which holds them exactly. An expanded axis stays so.
     """
@@ -29,10 +29,11 @@ def array_of(tensor: Any, copy: bool = False) -> Any:
     shape = tuple(tensor.shape)
     if 0 in tensor.stride():
         tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-    if tensor.is_floating_point() and tensor.dtype not in _NUMPYS_FLOATS:
-        tensor = tensor.float()
-    array = tensor.contiguous().numpy(force=True)
-    array = array.copy() if copy else array
+    is_foreign = tensor.is_floating_point() and tensor.dtype not in _NUMPYS_FLOATS
+    dtype = torch.float32 if is_foreign else tensor.dtype
+    # Always a copy, since memory that NumPy has been shown can never be resized again.
+    copy = tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    array = copy.numpy(force=True)
     return array if array.shape == shape else np.broadcast_to(array, shape)
 
 

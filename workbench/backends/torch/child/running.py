@@ -47,13 +47,22 @@ def main(tools: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
             stack.enter_context(replaced(owner, name, value))
         for index in options["cut_off"]:
             loader.tensors[index].register_hook(_refuse_gradient)
-        return Pass(job, loader.tensors, tools, options).run()
+        outputs = Pass(job, loader.tensors, tools, options).run()
+    for index, tensor in loader.tensors.items():
+        layout = options["layouts"][index]
+        has_history = not layout["is_leaf"] and (layout["is_view"] or options["backward"])
+        if has_history and tensor._version and not options["patches"]:
+            raise CannotCopy(
+                "The model changes in place a tensor that was computed before this call. Whether "
+                "autograd allows that depends on a history that cannot be copied."
+            )
+    return outputs
 
 
 def _refuse_gradient(_: Any) -> None:
     raise CannotCopy(
-        "The gradient goes back through a tensor that was computed from the model's weights before "
-        "this call, and that history cannot be copied to another process."
+        "The gradient goes back through a tensor that was computed before this call, and that "
+        "history cannot be copied to another process."
     )
 
 
@@ -91,6 +100,11 @@ class Pass:
                 root.train(options["training"])
         with context.applied(options["context"], options["seed"]), self._cleaning_up():
             taper = Taper(self._reporter, options, self._patches, self._protect)
+            if self._is_copy:
+                layouts = options["layouts"]
+                taper.lost_gradients = {
+                    id(x) for index, x in self._tensors.items() if layouts[index]["has_gradient"]
+                }
             found += reachable(job["loss"], "loss")
             added = self._add_inputs(taper, found)
             weights, aliases = _add_weights(taper, indices, found)
@@ -118,7 +132,8 @@ class Pass:
             yield
         finally:
             self._reporter.remove_hooks()
-            torch.clear_autocast_cache()  # an enclosing block would go on with this pass's casts
+            if self._patches or self._options["backward"] or self._options["precision"]:
+                torch.clear_autocast_cache()  # an enclosing block would go on with our casts
 
     def _cast_and_move(self, found: list[tuple[str, Any]]) -> dict[int, int]:
         """Apply `dtype=` and `device=`. Return the index of each tensor that keeps its values."""
@@ -192,7 +207,7 @@ class Pass:
         with self._forward_modes():
             result = job["model"](*job["arguments"], **job["keywords"])
             outputs = named_outputs(result)
-            arrays = {str(place): _copied(y) for place, (_, y) in enumerate(outputs)}
+            arrays = {str(place): reporting.array_of(y) for place, (_, y) in enumerate(outputs)}
             key = _chosen_output(job, outputs)
             if key is not None:
                 objectives = [dict(outputs)[key]]
@@ -206,7 +221,7 @@ class Pass:
         self._send("DeclaredOutputs", outputs=list(places.items()), read_by_python=[])
         if key is not None or loss is not None:
             place = str(len(arrays)) if key is None else places[key]
-            arrays[place] = _copied(objectives[0])
+            arrays[place] = reporting.array_of(objectives[0])
             self._send("DeclaredLoss", name=place, output=key, ending=ending)
         self._backward(objectives, leaves)
         return arrays
@@ -249,8 +264,10 @@ class Pass:
     def _backward(self, objectives: list[Any], leaves: dict[str, Any]) -> None:
         if not self._options["backward"]:
             return
-        for leaf in () if self._is_copy else leaves_behind(objectives):
+        for leaf in () if self._is_copy else (*leaves.values(), *leaves_behind(objectives)):
             self._protect(leaf)
+            if leaf.is_leaf:
+                leaf.grad = None
         # The user may yet differentiate an earlier graph that this one leads into.
         self._reporter.backward(objectives, leaves, retain_graph=not self._is_copy)
 
@@ -308,8 +325,3 @@ def _checked(loss: Any) -> Any:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss= must give a tensor, not a {type(loss).__name__}.")
     return loss
-
-
-def _copied(tensor: Any) -> Any:
-    """A loss function or a hook may yet change it in place."""
-    return reporting.array_of(tensor, copy=True)

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -155,7 +156,9 @@ def _parts(path: str, thing: Any) -> Iterator[tuple[str, Any]]:
             yield from given.arguments.items()
         yield path, thing.func
     else:
-        members = _members(thing) or getattr(thing, "__dict__", {}).items()
+        # Reading another kind of mapping may load something, as one of offloaded weights does.
+        is_lazy = isinstance(thing, Mapping) and not isinstance(thing, (dict, UserDict))
+        members = (not is_lazy and _members(thing)) or getattr(thing, "__dict__", {}).items()
         yield from ((joined(path, key), value) for key, value in members)
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from . import calls
+from .loading import CannotCopy
 from .names import Names
 from .patching import Patches, WrongPatch
 from .reporting import Reporter
@@ -59,6 +60,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.functions: dict[str, str] = {}  # by value, the label of the call that computed it
         self.is_paused = False
         self.has_asked_about_gradients = False  # so the model may act on which tensors need one
+        self.lost_gradients: set[int] = set()  # the ids of the copies whose originals have a .grad
         self.late_gradients: list[tuple[str, Any, str]] | None = None  # see `interception.py`
         self._until, self._symptoms = options["until"], options["until_symptoms"]
         self._tracks_gradients = torch.is_grad_enabled()
@@ -99,6 +101,8 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name == "__get__" and not isinstance(result := function(*args), torch.Tensor):
             self._note_read(args)
             self.has_asked_about_gradients |= calls.label_of(function) in _ABOUT_GRADIENTS
+            if id(args[0]) in self.lost_gradients and calls.label_of(function) == "grad":
+                raise CannotCopy("The model reads a .grad, which is not copied to the worker.")
             return result
         return self.call(function, args, kwargs)
 
