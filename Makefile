@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TASK := VENV=$(VENV) $(PYTHON) tasks.py
 QUIET_NPM := --ignore-scripts --no-audit --no-fund --loglevel=error
 
-.PHONY: lab test test-all test-windows test-gpu lint lint-python lint-windows lint-typescript \
+.PHONY: lab test test-windows test-gpu lint lint-python lint-windows lint-typescript \
 	bench browser compiled $(VENV)/.test
 
 lab:  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
@@ -14,11 +14,8 @@ lab:  ## JupyterLab, on the starter notebook. ARGS go to JupyterLab.
 test: browser  ## ARGS go to pytest.
 	$(TASK) test $(ARGS)
 
-test-all: compiled browser  ## Also the slow variants that tests/exhaustive.py lists.
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
-
 test-windows:  ## Windows' own Python under Wine, which it sets up. ARGS go to pytest.
-	$(PYTHON) -m tests.support.wine -m pytest -n 2 --dist loadfile --quick $(ARGS)
+	$(PYTHON) -m tests.support.wine -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu:  ## Installs the CuPy that suits the card, and ends with a table of results.
 	$(TASK) test-gpu $(ARGS)

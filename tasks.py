@@ -102,7 +102,7 @@ def test(*arguments: str) -> None:
         run("-m", "playwright", "install", "chromium")
     # Two processes share the cores, where spinning threads would only slow each other down.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    run("-m", "pytest", "-n", "2", "--dist", "loadfile", "--quick", *arguments)
+    run("-m", "pytest", "-n", "2", "--dist", "loadfile", *arguments)
 
 
 def test_gpu(*arguments: str) -> None:

@@ -3,7 +3,6 @@ import importlib.metadata
 
 import pytest
 
-from tests.exhaustive import is_exhaustive
 from tests.support import environments, models
 from tests.support.systems import IS_WINE
 from workbench.process.child import system
@@ -39,16 +38,12 @@ def resnet_file(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--need-gpu", action="store_true", help="fail, not skip, without a GPU")
-    parser.addoption("--quick", action="store_true", help="leave out those of exhaustive.py")
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     if not system.CAN_FORK:  # each pass imports its framework anew, and some tests make hundreds
         for item in items:
             item.add_marker(pytest.mark.timeout(3600))
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[x for x in items if is_exhaustive(x.nodeid)])
-        items[:] = [x for x in items if not is_exhaustive(x.nodeid)]
 
 
 @pytest.fixture(scope="session")
