@@ -1,7 +1,6 @@
 """Run a script in a fresh process, and say how it ended. What follows -- goes to the script."""
 
 import argparse
-import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -32,7 +31,7 @@ def execute(options: argparse.Namespace) -> int:
     )
     if options.json:
         result = run_script(script, None, None, options.repeat)
-        print(json.dumps(dataclasses.asdict(result), indent=2))
+        print(json.dumps(result.to_json(), indent=2))
     else:
         result = run_script(script, sys.stdout, sys.stderr, options.repeat)
         print(scripts.as_text(result, with_stderr=False), file=sys.stderr)

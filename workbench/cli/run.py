@@ -124,7 +124,7 @@ def _as_json(result: Run, notes: list[str]) -> dict[str, Any]:
         "device": result.device,
         "seconds": result.seconds,
         "failure": result.failure and dataclasses.asdict(result.failure),
-        "findings": [dataclasses.asdict(finding) for finding in result.findings],
+        "findings": [finding.to_json() for finding in result.findings],
         "layers": [layer(name) for name in result.layers],
         "notes": [*result.notes, *notes],
         "stdout": result.stdout,

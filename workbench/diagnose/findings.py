@@ -1,6 +1,6 @@
 """What a finding is, and the phrases that findings share."""
 
-from dataclasses import InitVar, astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from workbench.base.wording import counted
@@ -19,15 +19,11 @@ class Finding:
     cause: str  # the input, parameter or layer to blame
     affected: list[str]  # the later layers that show it too
     message: str
-    # What it is about, for `wb.shrink`. Not a field, so that `dataclasses.asdict` gives plain data.
-    record: InitVar[Record | None] = None
+    record: Record | None = field(default=None, repr=False, compare=False)  # for `wb.shrink`
     file: str | None = None  # of the user's own code: a path, or a cell as "Cell In[3]"
     line: int | None = None
     step: int | None = None  # of a training, counted from 1
     rank: int | None = None  # of the process, where several train together
-
-    def __post_init__(self, record: Record | None) -> None:
-        object.__setattr__(self, "record", record)
 
     def __str__(self) -> str:
         return self.message
@@ -35,9 +31,13 @@ class Finding:
     def with_advice(self, advice: str) -> "Finding":
         return replace(self, message=f"{self.message} {advice}")
 
-    def __reduce__(self) -> Any:
-        fields = astuple(self)
-        return Finding, (*fields[:6], None, *fields[6:])
+    def to_json(self) -> dict[str, Any]:
+        """Return every field but the record, as plain data."""
+        return {name: value for name, value in vars(self).items() if name != "record"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the record out of a pickle, since it holds the user's weights and inputs."""
+        return vars(self) | {"record": None}
 
 
 def share(count: int, summary: Summary, name: str) -> str:

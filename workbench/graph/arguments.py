@@ -167,9 +167,8 @@ def argument_help(kind: Any) -> dict[str, str]:
 
 def whole_docstring(kind: Any) -> str:
     """With the explanations that it inherits, for `help` and a notebook's Shift-Tab."""
-    found, names = _explanations(kind), kind.__dataclass_fields__
-    ordered = sorted(names, key=lambda name: names[name].kw_only is True)
-    lines = (f"{name}: {found[name]}" for name in ordered if name in found)
+    found, names = _explanations(kind), inspect.signature(kind).parameters
+    lines = (f"{name}: {found[name]}" for name in names if name in found)
     prose = _EXPLANATION.sub("", inspect.cleandoc(kind.__doc__)).rstrip()
     return "\n".join([prose, "", *lines])
 

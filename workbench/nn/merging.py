@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import InitVar
 from typing import ClassVar
 
 from workbench.engine import dtypes
+from workbench.graph.arguments import plain
 from workbench.graph.layer import Layer
 from workbench.graph.lowering import Lowering
 from workbench.graph.specs import Mismatch, Shape, Size, Spec, conflict
@@ -167,13 +167,11 @@ class Concat(_Merging):
     """
 
     axis: int = 1
-    dim: InitVar[int | None] = None
 
     input_count = (1, math.inf)
 
-    def __post_init__(self, dim: int | None) -> None:
-        vars(self)["axis"] = self.axis if dim is None else dim
-        super().__post_init__()
+    def __init__(self, axis: int = 1, dim: int | None = None, *, name: str | None = None) -> None:
+        vars(self).update(axis=plain(axis if dim is None else dim), name=plain(name))
 
     def infer(self, *inputs: Spec) -> Spec:
         self.require_one_type(inputs)

@@ -6,7 +6,7 @@ import sys
 import threading
 import tokenize
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TextIO
@@ -33,19 +33,18 @@ class Isolation(ScriptRecord):
     After several `repeats`, these are of the first that failed, and `failure_rate` is their share.
     """
 
-    # Not fields, so that `dataclasses.asdict` gives plain data about the ending.
-    script: InitVar[Script | None] = None
-    boundary: InitVar[str] = ""  # what shrinking has learnt
-
-    def __post_init__(self, script: Script | None, boundary: str) -> None:
-        object.__setattr__(self, "script", script)
-        object.__setattr__(self, "boundary", boundary)
+    script: Script = field(kw_only=True, compare=False)
+    boundary: str = field(default="", kw_only=True)  # what shrinking has learnt
 
     def report(self, folder: str | os.PathLike[str]) -> "Report":
         """Writes `repro.py`, which stands alone, and `report.md`. It runs the script once."""
         from workbench.runs import script_reports  # here, since only a report needs it
 
-        return script_reports.write(vars(self)["script"], self, vars(self)["boundary"], folder)
+        return script_reports.write(self.script, self, self.boundary, folder)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return how it ended as plain data, without the script and its variables."""
+        return asdict(ScriptRecord(*(getattr(self, x.name) for x in fields(ScriptRecord))))
 
     def __repr__(self) -> str:
         return view.as_text(self)

@@ -7,7 +7,7 @@ judging.py    finds the first difference that rounding does not explain
 
 import math
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -44,14 +44,7 @@ class Comparison:
     errors: Mapping[str, float]  # by layer: the largest difference, as a share of the largest value
     off: Run | None = None  # the one that the referee finds wrong
     reason: Reason | None = None
-    layers: InitVar[Layers | None] = None
-
-    def __post_init__(self, layers: Layers | None) -> None:
-        object.__setattr__(self, "_layers", layers)
-
-    @property
-    def _matched(self) -> Layers:
-        return vars(self)["_layers"]
+    _matched: Layers = field(kw_only=True)
 
     @cached_property
     def rows(self) -> list[rankings.Row]:
@@ -161,14 +154,14 @@ def compare_runs(run_a: Run, run_b: Run, rerun: Rerun) -> Comparison:
     if fault:
         off = None if fault.off is None else runs[fault.off]
         message = fault.message + ("" if fault.reason == "failure" else rest)
-        return Comparison(runs, "bug", fault.layer, message, errors, off, fault.reason, layers)
+        return Comparison(runs, "bug", fault.layer, message, errors, off, fault.reason, _matched=layers)
     if not any(errors.values()):
         message = f"{_about_failures(layers)}Every layer that both ran is exactly equal.{rest}"
-        return Comparison(runs, "same", None, message, errors, layers=layers)
+        return Comparison(runs, "same", None, message, errors, _matched=layers)
     reason, message = _explained(layers)
     first = next((x.step.name for x in layers.pairs if layers.is_apart(x)), None)
     message = _about_failures(layers) + message
-    return Comparison(runs, "rounding", first, message + rest, errors, None, reason, layers)
+    return Comparison(runs, "rounding", first, message + rest, errors, None, reason, _matched=layers)
 
 
 def _failure(layers: Layers) -> Fault | None:

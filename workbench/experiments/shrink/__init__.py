@@ -22,7 +22,6 @@ from workbench.experiments.shrink.failures import DivergenceTarget, Target, targ
 from workbench.experiments.shrink.search import Search
 from workbench.graph.network import Network
 from workbench.process.supervision import checked_timeout
-from workbench.record.scripts import Script
 from workbench.record.spec import Settings
 from workbench.runs import reports
 from workbench.runs.isolation import Isolation, run_script
@@ -252,7 +251,7 @@ def _searched(
 
 
 def _of_script(first: Isolation, deadline: Deadline, show: Progress) -> Shrunk:
-    original: Script = first.script  # type: ignore[attr-defined]
+    original = first.script
     if not first.failure or first.status == "cancelled":
         raise WorkbenchError("The script did not fail, so there is nothing to shrink.")
     try:

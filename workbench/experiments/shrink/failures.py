@@ -228,7 +228,7 @@ def target_of(subject: object, deadline: Deadline) -> Target:
         subject = subject.findings[0]
     if isinstance(subject, Finding) and subject.kind == "patched":
         raise WorkbenchError(f"This was asked for, so there is nothing to shrink. {subject}")
-    if isinstance(subject, Finding) and (record := subject.record):  # type: ignore[attr-defined]
+    if isinstance(subject, Finding) and (record := subject.record):
         return FindingTarget(record, subject.layer, deadline, subject)
     if isinstance(subject, Finding) and subject.kind == "diverged":
         raise WorkbenchError(f"This is about a whole training, and cannot be shrunk. {subject}")

@@ -50,7 +50,7 @@ def recorded_in(name: str) -> Iterator[None]:
     folder, watch, written = Path(name), watching.watch(), 0
 
     def save(was_stopped: bool = False) -> None:
-        findings = list(map(dataclasses.asdict, watch.findings))
+        findings = [finding.to_json() for finding in watch.findings]
         _write(folder, {"findings": findings, "notes": watch.notes, "was_stopped": was_stopped})
 
     def on_change(count: int) -> None:
