@@ -22,11 +22,19 @@ def array_of(tensor: Any) -> Any:
     elif tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout != torch.strided:
-        is_small = tensor.numel() <= _LARGEST_DENSIFIED or tensor.is_mkldnn
-        tensor = tensor.to_dense() if is_small else tensor.to_sparse_coo().coalesce().values()
+        is_whole = tensor.is_mkldnn or _can_be_densified(tensor)
+        tensor = tensor.to_dense() if is_whole else tensor.to_sparse_coo().coalesce().values()
     if tensor.is_floating_point() and tensor.dtype not in _NUMPYS_FLOATS:
         tensor = tensor.float()
     return tensor.contiguous().numpy(force=True)
+
+
+def _can_be_densified(sparse: Any) -> bool:
+    """PyTorch does not check a sparse tensor's indices, and `to_dense` writes where they point."""
+    if sparse.numel() > _LARGEST_DENSIFIED:
+        return False
+    indices = sparse.to_sparse_coo()._indices()
+    return all(((row >= 0) & (row < size)).all() for row, size in zip(indices, sparse.shape))
 
 
 class Reporter:
