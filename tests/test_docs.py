@@ -1,4 +1,5 @@
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,17 +9,57 @@ from docs import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SAMPLES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    for page in PAGES
-}
+RELEASES = ["915096b", "a69ef8a"]  # the commits whose manuals users may have followed
 
 
-@pytest.mark.parametrize("page", [name for name, samples in SAMPLES.items() if samples])
-def test_the_code_samples_run(page, tmp_path, monkeypatch):
+def git(*arguments):
+    return subprocess.check_output(["git", *arguments], cwd=ROOT, encoding="utf-8")
+
+
+def program_in(page):
+    """Join the page's samples, since each may use what those before it made."""
+    return "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+
+
+def released_programs():
+    """Yield each page's program, unless one that begins with the same code is run already."""
+    known = list(PROGRAMS.values())
+    for commit in RELEASES:
+        try:
+            files = git("ls-tree", "-r", "--name-only", commit, "README.md", "docs").split()
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            skip = pytest.mark.skip(reason=f"this copy lacks the git history of commit {commit}")
+            yield pytest.param("", id=commit, marks=skip)
+            continue
+        for file in (name for name in files if name.endswith(".md")):
+            program = program_in(git("show", f"{commit}:{file}"))
+            if not any(other.startswith(program) for other in known):
+                known.append(program)
+                yield pytest.param(program, id=f"{commit}-{Path(file).name}")
+
+
+PROGRAMS = {page.name: program_in(page.read_text("utf-8")) for page in PAGES}
+
+
+@pytest.fixture
+def run_program(tmp_path, monkeypatch):
+    def run(program):
+        (tmp_path / "samples.py").write_text(program, "utf-8")
+        return wb.isolate("samples.py", stream=False)
+
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "samples.py").write_text("\n".join(SAMPLES[page]), "utf-8")
-    result = wb.isolate("samples.py", stream=False)
+    return run
+
+
+@pytest.mark.parametrize("page", [name for name, program in PROGRAMS.items() if program])
+def test_the_code_samples_run(page, run_program):
+    result = run_program(PROGRAMS[page])
+    assert result.status == "ok", result
+
+
+@pytest.mark.parametrize("program", list(released_programs()))
+def test_the_samples_of_a_released_manual_still_run(program, run_program):
+    result = run_program(program)
     assert result.status == "ok", result
 
 

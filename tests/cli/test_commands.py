@@ -39,6 +39,48 @@ def test_run_reads_input_files(capsys, data):
     assert (layer["name"], layer["shape"], layer["max"]) == ("fc", [1, 2], 6)
 
 
+def test_findings_are_printed_as_json(capsys):
+    assert main(["run", "a.net.json", "--input", "zeros", "--json"]) == 0
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert [finding[key] for key in ("kind", "severity", "layer", "cause", "affected")] == [
+        "zero", "error", "fc", "x", [],
+    ]  # fmt: skip
+    assert 'input "x" is all zero' in finding["message"]
+
+
+def test_isolate_exits_with_1_if_the_script_fails_and_prints_its_ending_as_json(tmp_path, capsys):
+    (tmp_path / "divide.py").write_text("import sys\nprint(6 // int(sys.argv[1]))")
+    assert main(["isolate", "divide.py", "--json", "--", "2"]) == 0
+    said = json.loads(capsys.readouterr().out)
+    assert (said["status"], said["stdout"], said["failure"]) == ("ok", "3\n", None)
+    assert main(["isolate", "divide.py", "--json", "--repeat", "2", "--", "0"]) == 1
+    said = json.loads(capsys.readouterr().out)
+    assert (said["status"], said["failure"]["line"], said["repeats"]) == ("error", 2, 2)
+
+
+def test_compare_exits_with_1_for_two_files_that_differ(capsys):
+    wb.save(wb.Sequential(wb.Input("x", (None, 3)), nn.Dense(2, name="fc")), "b.net.json")
+    assert main(["compare", "a.net.json", "b.net.json", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["verdict"] == "bug"
+
+
+def test_the_version_is_printed():
+    command = [sys.executable, "-m", "workbench", "--version"]
+    assert wb.__version__ in subprocess.check_output(command, text=True)
+
+
+def test_importing_the_package_gives_the_isolate_magic_with_its_flags():
+    program = """if True:
+        import sys, IPython
+        shell = IPython.InteractiveShell.instance()
+        import workbench
+        flags = f'--python "{sys.executable}" --timeout 60 --repeat 2'
+        result = shell.run_cell_magic("isolate", flags, "1 // 0")
+        assert (result.status, result.repeats, result.failure_rate) == ("error", 2, 1)
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_run_exits_with_1_on_a_crash(capsys):
     assert main(["run", "bomb.net.json", "--trust", "--json"]) == 1
     failure = json.loads(capsys.readouterr().out)["failure"]
@@ -88,6 +130,7 @@ def test_compare_shrink_and_env_from_a_terminal(tmp_path, capsys):
     )
     said = json.loads(capsys.readouterr().out)
     assert (said["layers"], said["reproduced"]) == (["norm"], True)
+    assert (said["repeats"], said["failure_rate"]) == (5, 1)
     assert main(["env", "--json"]) == 0
     said = json.loads(capsys.readouterr().out)
     assert bool(said["gpus"]) != bool(said["reason"])

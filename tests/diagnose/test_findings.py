@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -112,3 +114,10 @@ def test_what_is_made_of_an_all_zero_layer_has_the_cause_of_the_zeros(operator, 
     net = wb.Network(nn.Op(operator, name="bad")(*[zeros] * operands))
     (finding,) = wb.run(net, X).findings
     assert (finding.kind, finding.layer, finding.cause) == (kind, "bad", "fc.bias")
+
+
+def test_a_pickled_finding_leaves_out_the_run_and_its_weights():
+    net = wb.Sequential(wb.Input("x", (1, 100)), nn.Dense(100))
+    (finding,) = wb.run(net, np.zeros((1, 100))).findings
+    pickled = pickle.dumps(finding)
+    assert pickle.loads(pickled) == finding and len(pickled) < 1000

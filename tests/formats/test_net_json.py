@@ -36,6 +36,19 @@ def test_every_layer_comes_back_the_same(case, file):
     np.testing.assert_equal(dict(loaded.params), dict(net.params))
 
 
+def test_the_version_1_sample_opens_whole():
+    net = wb.load(SAMPLES / "version-1.net.json", trust=True)
+    assert (net.problems, net.seed, net.init) == ([], 7, nn.init.Normal(0.05))
+    assert net.inputs == {"x": (None, 2), "keep": ("batch", 2)}
+    assert list(net.layers) == ["fc", "double", "offsets", "shift", "masked"]
+    # fc gives relu(1 - 4 + 1, 3 + 8 + 1); then come × 2, + (10, 20), and a mask on the first.
+    outputs = wb.run(net, {"x": [[1, 2]], "keep": [[False, True]]}).outputs
+    assert {name: y.tolist() for name, y in outputs.items()} == {
+        "masked": [[-np.inf, 44]],
+        "fc": [[0, 12]],
+    }
+
+
 def test_the_version_2_sample_opens_whole():
     net = wb.load(SAMPLES / "version-2.net.json")
     assert {node.name: node.scope for node in net.graph.nodes} == {
