@@ -14,7 +14,9 @@ def test_a_puzzle_keeps_its_secret_and_knows_a_repair(seed):
     puzzle = wb.puzzle(seed)
     run = puzzle.run()
     assert run.findings == wb.run(puzzle.network, puzzle.inputs).findings == []
-    assert np.isnan(run.output).any() or (run.output == run.output[0]).all()  # the symptom shows
+    # A matrix product may add up equal rows in different orders, and so round them differently.
+    ignores_input = np.allclose(run.output, run.output[0], rtol=1e-5, atol=1e-6)
+    assert np.isnan(run.output).any() or ignores_input  # the symptom shows
     assert not puzzle.check()
 
     draft = Draft(puzzle.network)
