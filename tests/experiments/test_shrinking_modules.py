@@ -13,7 +13,6 @@ from torch import nn
 import workbench as wb
 from tests.support import architectures, crashes
 from workbench.experiments.shrink import tapes
-from workbench.process import pool
 from workbench.runs.reproduction import Notes, reproduces, standalone, write_script
 from workbench.runs.result import record_of
 
@@ -33,21 +32,38 @@ def executed(run, folder):
     [
         (crashes.lstm_with_a_short_state, False, "lstm(", r'"zeros_2" of shape \(1, 1, .*passes'),
         (crashes.warp_with_a_nan_grid, True, "grid_sample(", 'NaN in "grid"; passes'),
+        (crashes.sparse_with_a_stray_index, False, "to_dense(", '"edges" as it is; passes'),
     ],
 )
 def test_a_crash_names_its_line_and_shrinks_to_a_short_script(
     make, backward, call, boundary, tmp_path
 ):
-    pool.retire(lambda _: True)  # in a used worker's heap, a stray write may hit nothing
-    run = wb.run(*make(), backward=backward)
-    assert run.status == "crashed" and call in line_of(run.failure)
-    small = wb.shrink(run, budget=120)
+    # A stray write may hit nothing, here as in plain PyTorch.
+    runs = (wb.run(*make(), backward=backward) for _ in range(20))
+    run = next(x for x in runs if x.status == "crashed" and x.failure.line)
+    assert call in line_of(run.failure)
+    small = wb.shrink(run, budget=240)
+    assert small.failure_rate == 1 and small.repeats >= 5
     assert re.search(boundary, small.boundary)
     assert call in small.source and len(small.source.splitlines()) <= 25
     assert set(re.findall(r"import (\w+)", small.source)) == {"torch"}
     (tmp_path / "repro.py").write_text(small.source)
     ended = subprocess.run([sys.executable, "-I", "repro.py"], cwd=tmp_path, capture_output=True)
     assert ended.returncode not in (0, 1)
+
+
+def test_a_sparse_tensor_that_the_model_never_densifies_does_not_crash_its_run():
+    def total(edges, weights):
+        return torch.sparse_coo_tensor(edges, weights, (4, 4), is_coalesced=True).values().sum()
+
+    run = wb.run(total, (torch.tensor([[0, 10**9], [1, 2]]), torch.tensor([1.0, 2.0])))
+    assert (run.status, run.output, run.notes) == ("ok", 3, [])
+
+
+def test_an_index_that_is_out_of_range_is_moved_far_from_any_memory():
+    record = record_of(wb.run(lambda x: x.clamp(0, 4), torch.tensor([0, 4, 9, -700, 10**10])))
+    (farther,) = tapes.longer_overruns(tapes.TapeCase(record.tape, record.inputs))
+    assert farther.arrays["x"].tolist() == [0, 4, 10**9, -(10**9), 10**10]
 
 
 def test_a_recurrent_call_keeps_tensors_that_a_layer_could_pass():

@@ -100,3 +100,14 @@ def warp_with_a_nan_grid():
     grid = torch.rand(2, 4, 4, 2)
     grid[1, 2, 1] = torch.nan
     return Warp(), (torch.randn(2, 3, 8, 8), grid)
+
+
+def sparse_with_a_stray_index():
+    """PyTorch 2.13 does not check a sparse tensor's indices, and `to_dense` writes there."""
+    import torch
+
+    def adjacency(edges, weights):
+        matrix = torch.sparse_coo_tensor(edges, weights.sigmoid(), (4, 4), check_invariants=False)
+        return matrix.coalesce().to_dense().sum(1)
+
+    return adjacency, (torch.tensor([[0, 1, 10**7], [1, 2, 3]]), torch.tensor([0.5, 1.0, 2.0]))

@@ -37,9 +37,8 @@ def execute(options: argparse.Namespace) -> int:
         save(result.network, options.output)
     report = result.report(options.report) if options.report else None
     if options.json:
-        fields = {
-            key: getattr(result, key) for key in ("boundary", "tries", "is_complete", "source")
-        }
+        keys = "boundary", "tries", "is_complete", "source", "repeats", "failure_rate"
+        fields = {key: getattr(result, key) for key in keys}
         fields |= {
             "layers": result.network and [*result.network.layers],
             "reproduced": report and report.reproduced,

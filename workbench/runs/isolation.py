@@ -35,12 +35,13 @@ class Isolation(ScriptRecord):
 
     script: Script = field(kw_only=True, compare=False)
     boundary: str = field(default="", kw_only=True)  # what shrinking has learnt
+    steadiness: str = field(default="", kw_only=True)  # and how often it saw the script crash
 
     def report(self, folder: str | os.PathLike[str]) -> "Report":
         """Writes `repro.py`, which stands alone, and `report.md`. It runs the script once."""
         from workbench.runs import script_reports  # here, since only a report needs it
 
-        return script_reports.write(self.script, self, self.boundary, folder)
+        return script_reports.write(self.script, self, self.boundary, folder, self.steadiness)
 
     def to_json(self) -> dict[str, Any]:
         """Return how it ended as plain data, without the script and its variables."""

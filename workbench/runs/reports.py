@@ -36,6 +36,7 @@ def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Repor
             has_check=notes.has_check(record),
             has_expected_values=bool(notes.expected),
             reproduced=reproduced,
+            steadiness=notes.steadiness,
         )
         markdown = as_markdown(record, reproduction, notes.wrong, notes.boundary, gpu)
         (home / "report.md").write_text(markdown, "utf-8", "backslashreplace")

@@ -23,6 +23,7 @@ from workbench.record.failure import Failure, Status, kind_of
 from workbench.record.records import Record
 from workbench.record.scripts import Script
 from workbench.record.tape import Assertion
+from workbench.runs.plain_scripts import run_plainly
 from workbench.runs.scripts import record_script
 
 Expectation = Mapping[str, HostArray]  # the right outputs
@@ -41,6 +42,7 @@ class Notes:
     wrong: str = ""  # what is wrong with a run that did not fail
     expected: Expectation | None = None
     finding: Finding | None = None
+    steadiness: str = ""  # how often its script crashed in a fresh interpreter
 
     def check(self, record: Record) -> str | None:
         """The script's ending that fails on a wrong result, where one can be written."""
@@ -164,7 +166,8 @@ def reproduces(
     script = Script(
         file.read_text("utf-8"), str(file), True, python=program.python, timeout=timeout
     )
-    again = record_script(script, cancel=cancel)
+    is_crash = record.status == "crashed"
+    again = run_plainly(home, script, cancel) if is_crash else record_script(script, cancel=cancel)
     if notes.has_check(record):
         return again.failure is not None and "AssertionError" in again.failure.message
     if record.tape and record.status == "error":  # and not just any error

@@ -5,6 +5,8 @@ import contextlib
 import os
 import re
 import shutil
+import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from workbench.graph.structure import unique
 from workbench.record.failure import kind_of
 from workbench.record.scripts import Script, ScriptRecord
 from workbench.runs import neighbours
+from workbench.runs.plain_scripts import run_plainly
 from workbench.runs.reports import Report
 from workbench.runs.scripts import record_script
 from workbench.views.report import ScriptReproduction, script_as_markdown
@@ -57,20 +60,17 @@ class _Standalone:
 
 
 def write(
-    script: Script, record: ScriptRecord, boundary: str, folder: str | os.PathLike[str]
+    script: Script,
+    record: ScriptRecord,
+    boundary: str,
+    folder: str | os.PathLike[str],
+    steadiness: str,
 ) -> Report:
     program, modules = _standalone(script, record), neighbours.imported_by(script)
     with disk.explained("write", folder) as home:
         if script.is_file and (home / "repro.py").resolve() == Path(script.file).resolve():
             raise WorkbenchError("Its repro.py is the script itself. Choose another folder.")
-        home.mkdir(parents=True, exist_ok=True)
-        (home / "repro.py").write_text(program.source, "utf-8", "backslashreplace")
-        if program.arrays:
-            disk.write_npz(home / "data.npz", program.arrays)
-        for name, file in modules.items():
-            (home / name).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(shutil.SameFileError):
-                shutil.copyfile(file, home / name)
+        _write_program(program, modules, home)
         reproduced = _ending(record) == _ending(_run(script, record, home.absolute()))
         reproduction = ScriptReproduction(
             source=program.source,
@@ -78,10 +78,29 @@ def write(
             missing=program.missing,
             versions=_versions(script, program.source),
             reproduced=reproduced,
+            steadiness=steadiness,
         )
         markdown = script_as_markdown(record, reproduction, boundary)
         (home / "report.md").write_text(markdown, "utf-8", "backslashreplace")
     return Report(home, reproduced, markdown)
+
+
+def run_alone(script: Script, record: ScriptRecord, cancel: threading.Event) -> ScriptRecord:
+    """Run the `repro.py` that a report of `script` would hold, in a temporary folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_program(_standalone(script, record), neighbours.imported_by(script), Path(folder))
+        return _run(script, record, Path(folder), cancel)
+
+
+def _write_program(program: _Standalone, modules: Mapping[str, Path], home: Path) -> None:
+    home.mkdir(parents=True, exist_ok=True)
+    (home / "repro.py").write_text(program.source, "utf-8", "backslashreplace")
+    if program.arrays:
+        disk.write_npz(home / "data.npz", program.arrays)
+    for name, file in modules.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(shutil.SameFileError):
+            shutil.copyfile(file, home / name)
 
 
 def _standalone(script: Script, record: ScriptRecord) -> _Standalone:
@@ -137,12 +156,16 @@ def _split_off_futures(source: str) -> tuple[str, str]:
     return "\n".join(lines[:end]), "\n".join(lines[end:])
 
 
-def _run(script: Script, record: ScriptRecord, home: Path) -> ScriptRecord:
+def _run(
+    script: Script, record: ScriptRecord, home: Path, cancel: threading.Event | None = None
+) -> ScriptRecord:
     """From its own folder, so that it cannot lean on files that only this one has."""
     source = _LAUNCHER.format(home=str(home))
     timeout = (script.timeout or 0) + 1
     if record.status != "timeout":
         timeout += _MOST_EXTRA_SECONDS + 10 * record.seconds
+    if record.status == "crashed":
+        return run_plainly(home, replace(script, timeout=timeout), cancel)
     # With the environment already set, it does not start again, and its ending can be seen.
     launcher = Script(source, str(home / "<report>"), True, python=script.python, env=script.env)
     return record_script(replace(launcher, timeout=timeout))

@@ -30,6 +30,7 @@ class Reproduction:
     has_check: bool  # of its results
     has_expected_values: bool
     reproduced: bool
+    steadiness: str  # how often it crashed while it was being shrunk
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ScriptReproduction:
     missing: Mapping[str, str]  # the variables that it lacks, and why
     versions: str
     reproduced: bool
+    steadiness: str
 
 
 def _fenced(text: str, language: str = "text") -> str:
@@ -57,7 +59,7 @@ def as_markdown(record: Record, script: Reproduction, wrong: str, boundary: str,
         ending = failure.signal or record.status.replace("_", " ")
     place = f" in {re.sub(r'[^A-Za-z0-9_]', '', step.label).strip('_')}" if step else ""
     happens = failure.message if failure else wrong or "It finishes."
-    steps = _how_to_run(["data.npz"] if script.has_data_file else [], script.reproduced)
+    steps = _how_to_run(["data.npz"] if script.has_data_file else [], script)
     if not failure and not script.has_check:
         steps += " That only says that it ran: the script does not check its results."
     if script.source.count("\n") <= _MOST_PASTED_LINES:
@@ -89,7 +91,7 @@ def script_as_markdown(record: ScriptRecord, script: ScriptReproduction, boundar
     if record.repeats > 1:
         failures = round(record.failure_rate * record.repeats)
         happens.append(f"It failed {failures} of {record.repeats} times.")
-    steps = _how_to_run(script.files, script.reproduced)
+    steps = _how_to_run(script.files, script)
     if script.source.count("\n") <= _MOST_PASTED_LINES and len(script.source) <= _MOST_PASTED_TEXT:
         steps += f"\n\n{_fenced(script.source, 'python')}"
     missing = [f'The script lacks the variable "{x}". {why}' for x, why in script.missing.items()]
@@ -108,12 +110,12 @@ def script_as_markdown(record: ScriptRecord, script: ScriptReproduction, boundar
     return _page(f"Python script: {ending}", sections)
 
 
-def _how_to_run(files: Sequence[str], reproduced: bool) -> str:
+def _how_to_run(files: Sequence[str], script: Reproduction | ScriptReproduction) -> str:
     beside = f" beside {listed([f'`{name}`' for name in files])}" if files else ""
     return (
         f"Run `python repro.py`{beside}. Run once in a fresh process, it "
-        f"{'did' if reproduced else 'did **not**'} reproduce this."
-    )
+        f"{'did' if script.reproduced else 'did **not**'} reproduce this. {script.steadiness}"
+    ).rstrip()
 
 
 def _page(title: str, sections: Mapping[str, str]) -> str:

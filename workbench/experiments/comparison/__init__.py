@@ -154,14 +154,18 @@ def compare_runs(run_a: Run, run_b: Run, rerun: Rerun) -> Comparison:
     if fault:
         off = None if fault.off is None else runs[fault.off]
         message = fault.message + ("" if fault.reason == "failure" else rest)
-        return Comparison(runs, "bug", fault.layer, message, errors, off, fault.reason, _matched=layers)
+        return Comparison(
+            runs, "bug", fault.layer, message, errors, off, fault.reason, _matched=layers
+        )
     if not any(errors.values()):
         message = f"{_about_failures(layers)}Every layer that both ran is exactly equal.{rest}"
         return Comparison(runs, "same", None, message, errors, _matched=layers)
     reason, message = _explained(layers)
     first = next((x.step.name for x in layers.pairs if layers.is_apart(x)), None)
     message = _about_failures(layers) + message
-    return Comparison(runs, "rounding", first, message + rest, errors, None, reason, _matched=layers)
+    return Comparison(
+        runs, "rounding", first, message + rest, errors, None, reason, _matched=layers
+    )
 
 
 def _failure(layers: Layers) -> Fault | None:

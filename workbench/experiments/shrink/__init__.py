@@ -1,10 +1,10 @@
 """`shrink`: the smallest thing that still fails in the same way, and the edge of that failure."""
 
 import ast
-import bisect
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -20,10 +20,11 @@ from workbench.experiments.shrink.cases import Case
 from workbench.experiments.shrink.deadline import Deadline, OutOfTime
 from workbench.experiments.shrink.failures import DivergenceTarget, Target, target_of
 from workbench.experiments.shrink.search import Search
+from workbench.experiments.shrink.steadiness import Confirmation, Tally, going_back
 from workbench.graph.network import Network
 from workbench.process.supervision import checked_timeout
 from workbench.record.spec import Settings
-from workbench.runs import reports
+from workbench.runs import reports, script_reports
 from workbench.runs.isolation import Isolation, run_script
 from workbench.runs.reproduction import signature, standalone
 from workbench.runs.result import Run
@@ -31,8 +32,7 @@ from workbench.runs.result import Run
 __all__ = ["Shrunk", "shrink"]
 
 # The share of the budget by which each stage ends. The boundary has the rest.
-_SEARCH, _STEADYING, _CONFIRMING = 0.45, 0.6, 0.75
-_STEADY_CRASHES = 4  # in a row, to tell a reproduction from luck
+_SEARCH, _SEARCH_OF_CRASH, _CONFIRMING = 0.75, 0.55, 0.9
 Progress = Callable[[str], None]
 _Case = TypeVar("_Case", Case, tapes.TapeCase)
 
@@ -46,6 +46,10 @@ class Shrunk:
     network: Network | None = None
     inputs: Mapping[str, HostArray] = field(default_factory=dict)
     source: str | None = None  # of a script, or of the calls that are left of a module
+    # For a crash: how often its script was run in a fresh interpreter, and the share that crashed.
+    repeats: int = 0
+    failure_rate: float | None = None
+    steadiness: str = ""  # the same as a sentence
 
     def report(self, folder: str | os.PathLike[str]) -> reports.Report:
         return self.run.report(folder)
@@ -54,7 +58,8 @@ class Shrunk:
         what = self.source or (f"{self.network!r}\n" if self.network else "Nothing could be cut.\n")
         ending = "" if self.is_complete else ", and stopped early"
         said = self.run.failure or next(iter(self.run.findings), "")
-        parts = [f"Shrunk in {self.tries:,} tries{ending}.", what, str(said), self.boundary]
+        title = f"Shrunk in {self.tries:,} tries{ending}. {self.steadiness}"
+        parts = [title, what, str(said), self.boundary]
         return "\n\n".join(part.rstrip() for part in parts if part)
 
 
@@ -67,7 +72,8 @@ def shrink(
 ) -> Shrunk:
     """Shrinks a failed run, a comparison, a finding, or a script or cell that was isolated.
 
-    It takes `budget` seconds at most. After an interrupt it gives the best so far.
+    It takes `budget` seconds at most. After an interrupt it gives the best so far. A crash is
+    shrunk only to a case whose own script crashes in several fresh interpreters.
     """
     checked_timeout(budget or 0)
     deadline = Deadline(budget, cancel or threading.Event())
@@ -84,38 +90,62 @@ class _Stages:
 
     def __init__(self, deadline: Deadline) -> None:
         self._deadline, self._was_interrupted = deadline, False
+        self.is_complete = True  # every stage so far came to its end
 
-    def run(self, share: float, work: Callable[[], object]) -> bool:
-        """Returns whether it came to its end."""
+    def run(self, share: float, work: Callable[[], object]) -> None:
+        """Call `work`, and end it once this `share` of the budget is spent."""
         self._deadline.allow(share)
         try:
             if not self._was_interrupted:
                 work()
         except OutOfTime:
-            return False
+            self.is_complete = False
         except KeyboardInterrupt:
-            self._was_interrupted = True
-        return not self._was_interrupted
+            self._was_interrupted, self.is_complete = True, False
 
 
-def _until_steady(search: Search[Any], passes: list[Any], target: Target, stages: _Stages) -> bool:
-    """A stray access may hit nothing in a process with other memory, or hit only now and then."""
-    stands_alone = partial(target.stands_alone, settings=target.settings())
-    is_steady = partial(stands_alone, times=_STEADY_CRASHES)
+@dataclass(frozen=True)
+class _Passes:
+    """The ways of changing one kind of case."""
 
-    def search_strictly() -> None:
-        if not is_steady(search.best):
-            target.is_strict, history = True, search.history
-            del history[bisect.bisect(history, False, 1, key=lambda x: not stands_alone(x)) :]
-            search.run(passes)
+    simpler: Sequence[Any]  # in the order in which they are tried
+    shortening: Sequence[Any]  # those of them that may shorten an overrun
+    farther: Callable[[Any], Iterable[Any]] = lambda _: ()  # as simple, but with a longer overrun
 
-    if not target.needs_confirming:
-        return stages.run(_CONFIRMING, partial(search.run, passes))
-    is_complete = stages.run(_SEARCH, partial(search.run, passes))
-    is_complete &= stages.run(_STEADYING, search_strictly)
-    if target.is_strict:
-        is_complete &= stages.run(_CONFIRMING, partial(search.retreat, is_steady))
-    return is_complete
+
+def _search_for_steady_crash(
+    search: Search[Any],
+    passes: _Passes,
+    crashes_alone: Callable[[Any], bool],
+    stages: _Stages,
+    show: Progress,
+) -> Confirmation[Any]:
+    """Search, and leave as `search.best` the case whose script best stood up to fresh runs."""
+    stages.run(_SEARCH_OF_CRASH, partial(search.run, passes.simpler))
+    confirmation, smallest = Confirmation(crashes_alone), search.best
+    candidates = going_back(search.history)
+
+    def confirm() -> None:
+        show("Running its script in fresh interpreters")
+        candidates[:0] = filter(search.fails, passes.farther(smallest))
+        with contextlib.suppress(WorkbenchError):  # it has no script, as its tally then says
+            confirmation.try_in_turn(candidates)
+
+    stages.run(_CONFIRMING, confirm)
+    chosen = confirmation.choose(candidates)
+    has_gone_back = chosen is not smallest and chosen in search.history
+    search.history[:] = [chosen]
+    if has_gone_back and not confirmation.tallies[chosen].has_passed:
+        others = [x for x in passes.simpler if x not in passes.shortening]
+        stages.run(_CONFIRMING, partial(search.run, others, confirmation.is_steady))
+    return confirmation
+
+
+def _with_tally(shrunk: Shrunk, tally: Tally | None) -> Shrunk:
+    if tally is None:
+        return shrunk
+    rate = tally.crashes / tally.runs if tally.runs else None
+    return replace(shrunk, repeats=tally.runs, failure_rate=rate, steadiness=str(tally))
 
 
 def _boundary(trials: Iterable[tuple[str, str, Callable[[], bool | None]]], stages: _Stages) -> str:
@@ -147,14 +177,8 @@ def _of_network(target: Target, show: Progress) -> Shrunk:
     problems = {problem.layer for problem in first.network.problems}
 
     cuts = networks.Cuts(target.layer, target.recorded)
-    passes = [
-        cuts.after,
-        cuts.before,
-        cuts.each,
-        networks.sizes,
-        networks.arguments,
-        networks.values,
-    ]
+    shortening = [networks.sizes, networks.arguments]
+    passes = _Passes([cuts.after, cuts.before, cuts.each, *shortening, networks.values], shortening)
 
     def is_sound(case: Case) -> bool:
         return {problem.layer for problem in case.network.problems} <= problems
@@ -179,17 +203,17 @@ def _of_tape(target: Target, show: Progress) -> Shrunk:
     zeros = {
         x for (kind, x), y in record.summaries.items() if (kind, y.symptom) == ("value", "zero")
     }
-    passes = [
+    shortening = [tapes.packed_sizes, tapes.sizes, tapes.single_axes]
+    simpler = [
         cuts.before,
         cuts.each,
         partial(tapes.all_ones, zeros=zeros),
         tapes.repeats,
         tapes.arguments,
-        tapes.packed_sizes,
-        tapes.sizes,
-        tapes.single_axes,
+        *shortening,
         partial(tapes.values, zeros=zeros),
     ]
+    passes = _Passes(simpler, shortening, tapes.longer_overruns)
     first = tapes.TapeCase(tape, record.inputs)
     malformed = tapes.malformed(first)
     shrunk, best = _searched(
@@ -203,7 +227,7 @@ def _of_tape(target: Target, show: Progress) -> Shrunk:
 def _searched(
     target: Target,
     first: _Case,
-    passes: list[Any],
+    passes: _Passes,
     neighbours: Callable[[_Case], Iterable[tuple[str, str, _Case]]],
     show: Progress,
     is_sound: Callable[[_Case], bool] = lambda _: True,
@@ -235,19 +259,30 @@ def _searched(
         show(f"Shrinking: {sizes}, {search.tries:,} tries")
 
     def trials(best: _Case) -> Iterator[tuple[str, str, Callable[[], bool | None]]]:
+        if best not in target.evidence and not judge(best):  # so no change to it is a cure
+            return
         yield from ((has, other, partial(judge, x)) for has, other, x in neighbours(best))
         yield from ((has, other, partial(judge, best, x)) for has, other, x in target.variations())
 
-    stages.run(_SEARCH, require_same_fault)
+    stages.run(_SEARCH_OF_CRASH, require_same_fault)
     search = Search(first, lambda x: x, lambda x: judge(x) is True, target.deadline.check, on_try)
-    is_complete = _until_steady(search, passes, target, stages)
-    best = search.best
+    tally = None
+    if target.is_crash:
+        crashes_alone = partial(target.stands_alone, settings=settings)
+        tallies = _search_for_steady_crash(search, passes, crashes_alone, stages, show).tallies
+        tally = tallies[search.best]
+        target.is_strict = any(x.has_passed for x in tallies.values())
+    else:
+        stages.run(_SEARCH, partial(search.run, passes.simpler))
+    best, is_complete = search.best, stages.is_complete
     stages.run(1, partial(target.complete, best))
     record, notes = target.evidence.get(best) or target.original()
     show("Finding the boundary")
     boundary = _boundary(trials(best), stages)
-    run = Run(record, replace(notes, boundary=boundary), unshrunk=target.record)
-    return Shrunk(run, boundary, search.tries, is_complete, inputs=best.inputs), best
+    notes = replace(notes, boundary=boundary, steadiness=str(tally or ""))
+    run = Run(record, notes, unshrunk=target.record)
+    shrunk = Shrunk(run, boundary, search.tries, is_complete, inputs=best.inputs)
+    return _with_tally(shrunk, tally), best
 
 
 def _of_script(first: Isolation, deadline: Deadline, show: Progress) -> Shrunk:
@@ -276,17 +311,26 @@ def _of_script(first: Isolation, deadline: Deadline, show: Progress) -> Shrunk:
             signature(again.status, again.failure) == signature(first.status, first.failure) or None
         )
 
+    def crashes_alone(source: str) -> bool:
+        deadline.check()
+        isolated = results.get(source, first)
+        again = script_reports.run_alone(isolated.script, isolated, deadline)
+        deadline.check(again.status == "cancelled")
+        return signature(again.status, again.failure) == signature(first.status, first.failure)
+
     def on_try(search: Search[str]) -> None:
         show(f"Shrinking: {counted(len(search.best.splitlines()), 'line')}, {search.tries:,} tries")
 
     stages = _Stages(deadline)
     search = Search(start, scripts.size, lambda x: judge(x) is True, deadline.check, on_try)
-    is_complete = stages.run(
-        _CONFIRMING, partial(search.run, [scripts.statements, scripts.literals])
-    )
-    trials = (
-        (has, other, partial(judge, source))
-        for has, other, source in scripts.neighbours(search.best)
-    )
-    best, boundary = search.best, _boundary(trials, stages)
-    return Shrunk(results.get(best, first), boundary, search.tries, is_complete, source=best)
+    passes, tally = _Passes([scripts.statements, scripts.literals], [scripts.literals]), None
+    if first.status == "crashed":
+        confirmation = _search_for_steady_crash(search, passes, crashes_alone, stages, show)
+        tally = confirmation.tallies[search.best]
+    else:
+        stages.run(_SEARCH, partial(search.run, passes.simpler))
+    best, is_complete = search.best, stages.is_complete
+    trials = ((has, other, partial(judge, x)) for has, other, x in scripts.neighbours(best))
+    boundary = _boundary(trials, stages)
+    run = replace(results.get(best, first), boundary=boundary, steadiness=str(tally or ""))
+    return _with_tally(Shrunk(run, boundary, search.tries, is_complete, source=best), tally)

@@ -31,15 +31,16 @@ class Target:
     record: Record
     layer: str | None
     deadline: Deadline
-    is_strict: bool = field(default=False, kw_only=True)  # a crash counts only if it stands alone
+    # The worker and a fresh interpreter have disagreed, so a crash counts only if it stands alone.
+    is_strict: bool = field(default=False, kw_only=True)
     # For each case that was seen to fail, so that there is a result however soon time runs out.
     evidence: dict[AnyCase, Evidence] = field(default_factory=dict, kw_only=True)
     _last_run: tuple[TapeCase, Record] | None = field(default=None, kw_only=True)
 
     @property
-    def needs_confirming(self) -> bool:
-        """A framework's crash may depend on what else was in the worker's memory."""
-        return self.record.status == "crashed" and self.record.framework is not None
+    def is_crash(self) -> bool:
+        """A crash may depend on what else was in the worker's memory, and so needs confirming."""
+        return self.record.status == "crashed"
 
     def settings(self, record: Record | None = None) -> Settings:
         record = record or self.record
@@ -101,17 +102,14 @@ class Target:
         notes = ["It does not fail every time."]
         return replace(record, status=self.record.status, failure=self.record.failure, notes=notes)
 
-    def stands_alone(self, case: AnyCase, settings: Settings, times: int = 1) -> bool:
-        """Whether a framework's crash happens in its own script, run from scratch each time."""
+    def stands_alone(self, case: AnyCase, settings: Settings) -> bool:
+        """Run the script of `case` once in a fresh interpreter, and say whether it crashed."""
         tape = case.tape if isinstance(case, TapeCase) else None
         record = replace(self.record, spec=self.spec_of(case, settings), tape=tape)
-        for _ in range(times):
-            self.deadline.check()
-            reproduces = is_reproducible(record, Notes(), self.deadline)
-            self.deadline.check()
-            if not reproduces:
-                return False
-        return True
+        self.deadline.check()
+        reproduces = is_reproducible(record, Notes(), self.deadline)
+        self.deadline.check()
+        return reproduces
 
     def recorded(self, case: Case) -> Mapping[str, HostArray]:
         """The framework's own activations, and the engine's for the layers it did not reach."""
@@ -151,6 +149,10 @@ class Target:
 @dataclass
 class FindingTarget(Target):
     finding: Finding
+
+    @property
+    def is_crash(self) -> bool:
+        return False
 
     def judge(self, case: AnyCase, settings: Settings) -> bool | None:
         record = self.run(case, settings)

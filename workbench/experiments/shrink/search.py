@@ -18,34 +18,34 @@ class Search(Generic[Case]):
         self.history = [first]  # each fails, and is simpler than the one before
         self.tries = 0
         self._check_time = check_time
-        self._size, self._fails, self._on_try = size, fails, on_try
+        self._size, self.fails, self._on_try = size, fails, on_try
 
     @property
     def best(self) -> Case:
         return self.history[-1]
 
-    def run(self, passes: Sequence[Callable[[Case], Iterable[Case]]]) -> None:
-        """Until no pass gets any further, or `check_time` raises."""
+    def run(
+        self,
+        passes: Sequence[Callable[[Case], Iterable[Case]]],
+        is_confirmed: Callable[[Case], bool] = lambda _: True,
+    ) -> None:
+        """Apply `passes` until none gets any further, or `check_time` raises.
+
+        A simpler case that fails is kept only if `is_confirmed` also says so.
+        """
         count = 0
         while count < len(self.history):
             count = len(self.history)
             for propose in passes:
-                while any(map(self._consider, propose(self.best))):
+                while any(self._consider(x, is_confirmed) for x in propose(self.best)):
                     pass
 
-    def retreat(self, is_good: Callable[[Case], bool]) -> None:
-        """Goes back to the latest good case, or stays where it is if it finds none."""
-        for index in reversed(range(len(self.history))):
-            if is_good(self.history[index]):
-                del self.history[index + 1 :]
-                return
-
-    def _consider(self, case: Case) -> bool:
+    def _consider(self, case: Case, is_confirmed: Callable[[Case], bool]) -> bool:
         self._check_time()
         if not self._size(case) < self._size(self.best):
             return False
         self.tries += 1
-        if is_kept := self._fails(case):
+        if is_kept := self.fails(case) and is_confirmed(case):
             self.history.append(case)
         self._on_try(self)
         return is_kept

@@ -19,6 +19,8 @@ from workbench.record.tape import Tape
 
 _MOST_GATES = max(recurrent.GATES.values())
 _LONGEST_LIST = 4  # of tensors, in which each keeps a name of its own
+_FAR_INDEX = 10**9  # gigabytes past any tensor, where no memory is mapped; it fits an int32
+_WIDE_BATCH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +169,23 @@ def packed_sizes(case: TapeCase) -> Iterator[TapeCase]:
         for new in (*options, ranks, counts - counts.min() + 1):
             rows = _resized(case.arrays[values], {0: int(new.sum())})
             yield case.with_arrays({values: rows, name: new})
+
+
+def longer_overruns(case: TapeCase) -> Iterator[TapeCase]:
+    """Yield cases with a script as short as that of `case`, whose stray access goes farther."""
+    arguments = (x for step in case.steps for call in step.calls for _, x in call.given())
+    numbers = [abs(x) for argument in arguments for x in leaves_of(argument) if type(x) is int]
+    largest = max([0, *numbers, *(size for x in case.arrays.values() for size in x.shape)])
+    for name, x in case.arrays.items():
+        if x.dtype in (np.int32, np.int64):
+            is_stray = (np.abs(x) > largest) & (np.abs(x) < _FAR_INDEX)
+            if is_stray.any():
+                yield case.with_arrays({name: np.where(is_stray, np.sign(x) * _FAR_INDEX, x)})
+    for values, name in _packed_batches(case):
+        if 0 < (widest := case.arrays[name].max()) < _WIDE_BATCH:
+            counts = case.arrays[name] * _WIDE_BATCH // widest
+            rows = _resized(case.arrays[values], {0: int(counts.sum())})
+            yield case.with_arrays({values: rows, name: counts})
 
 
 def single_axes(case: TapeCase) -> Iterator[TapeCase]:
