@@ -49,6 +49,7 @@ def modules() -> None:
     failures = {
         "An LSTM with too small a state": (crashes.lstm_with_a_short_state, False),
         "`grid_sample` backward, with a NaN": (crashes.warp_with_a_nan_grid, True),
+        "`to_dense` with an index out of range": (crashes.sparse_with_a_stray_index, False),
     }
     print("| Module | `wb.shrink` | Script | Crashes alone |\n|---|---|---|---|")
     for title, (make, backward) in failures.items():
@@ -56,8 +57,7 @@ def modules() -> None:
         start = time.perf_counter()
         small = wb.shrink(run, on_progress=lambda _: None)
         seconds = time.perf_counter() - start
-        with tempfile.TemporaryDirectory() as folder:
-            verdict = "yes" if small.report(folder).reproduced else "no"
+        verdict = f"in {small.failure_rate or 0:.0%} of {small.repeats} runs"
         lines = counted(len((small.source or "").splitlines()), "line")
         print(f"| {title} | {seconds:.1f} s, {small.tries} tries | {lines} | {verdict} |")
 

@@ -1,6 +1,8 @@
 import contextlib
 import importlib.metadata
+import random
 
+import numpy as np
 import pytest
 
 from tests.support import environments, models
@@ -19,6 +21,26 @@ with contextlib.suppress(ImportError):  # tests/gpu runs with pytest alone
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
+
+
+def seed_global_generators():
+    random.seed(0)
+    np.random.seed(0)
+    with contextlib.suppress(ImportError):
+        import torch
+
+        torch.default_generator.manual_seed(0)
+
+
+def pytest_collectstart():
+    """Seed what a test file draws as it is imported."""
+    seed_global_generators()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seed each test and its fixtures, so that it draws the same whichever tests ran before."""
+    seed_global_generators()
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,9 @@ import workbench as wb
 
 
 @pytest.fixture(autouse=True)
-def small_and_seeded():
+def one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
 
