@@ -16,7 +16,8 @@ from workbench.runs.scripts import record_script
 # A supervised child starts it, so that the timeout and the memory limit cover it too.
 _LAUNCHER = """
 import subprocess, sys
-print(subprocess.call([sys.executable, "repro.py"], cwd={folder!r}, stdout=subprocess.DEVNULL))
+command = [sys.executable, "-B", "repro.py"]  # bytecode would hold the folder's full path
+print(subprocess.call(command, cwd={folder!r}, stdout=subprocess.DEVNULL))
 """
 
 

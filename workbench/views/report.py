@@ -7,12 +7,11 @@ import platform
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import psutil
 
-from workbench.base import memory
+from workbench.base import home_folder, memory
 from workbench.base.wording import byte_size, listed
 from workbench.record.records import Record
 from workbench.record.scripts import ScriptRecord
@@ -30,6 +29,7 @@ class Reproduction:
     has_check: bool  # of its results
     has_expected_values: bool
     reproduced: bool
+    unset: Sequence[str]  # the variables of the run's `env` that it does not set
     steadiness: str  # how often it crashed while it was being shrunk
 
 
@@ -42,6 +42,7 @@ class ScriptReproduction:
     missing: Mapping[str, str]  # the variables that it lacks, and why
     versions: str
     reproduced: bool
+    unset: Sequence[str]  # the variables of the script's `env` that it does not set
     steadiness: str
 
 
@@ -112,10 +113,11 @@ def script_as_markdown(record: ScriptRecord, script: ScriptReproduction, boundar
 
 def _how_to_run(files: Sequence[str], script: Reproduction | ScriptReproduction) -> str:
     beside = f" beside {listed([f'`{name}`' for name in files])}" if files else ""
+    unset = listed([f"`{name}`" for name in script.unset])
     return (
         f"Run `python repro.py`{beside}. Run once in a fresh process, it "
         f"{'did' if script.reproduced else 'did **not**'} reproduce this. {script.steadiness}"
-    ).rstrip()
+    ).rstrip() + (unset and f" The first run also had {unset} in its environment.")
 
 
 def _page(title: str, sections: Mapping[str, str]) -> str:
@@ -152,8 +154,7 @@ def _machine() -> str:
 
 
 def _anonymous(text: str) -> str:
-    if len(home := str(Path.home())) > 1:  # first, since it may hold a space
-        text = text.replace(home, "~")
+    text = home_folder.hidden(text)  # first, since it may hold a space
     text = re.sub(r"\S*[/\\](?:site|dist)-packages(?=[/\\])", "…", text)
     with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
         text = re.sub(rf"(?<=[/\\]){re.escape(getpass.getuser())}(?=[/\\])", "user", text)

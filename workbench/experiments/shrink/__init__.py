@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import counted, listed, quoted
 from workbench.engine.devices import HostArray
@@ -51,6 +52,11 @@ class Shrunk:
     failure_rate: float | None = None
     steadiness: str = ""  # the same as a sentence
 
+    @property
+    def details(self) -> str:
+        """Return how often its script crashed, and the boundary, as lines of text."""
+        return f"{self.steadiness}\n{self.boundary}".strip()
+
     def report(self, folder: str | os.PathLike[str]) -> reports.Report:
         return self.run.report(folder)
 
@@ -60,7 +66,7 @@ class Shrunk:
         said = self.run.failure or next(iter(self.run.findings), "")
         title = f"Shrunk in {self.tries:,} tries{ending}. {self.steadiness}"
         parts = [title, what, str(said), self.boundary]
-        return "\n\n".join(part.rstrip() for part in parts if part)
+        return home_folder.hidden("\n\n".join(part.rstrip() for part in parts if part))
 
 
 def shrink(
