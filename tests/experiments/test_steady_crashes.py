@@ -92,7 +92,7 @@ def test_a_networks_crash_keeps_the_size_at_which_its_script_is_steady(tmp_path,
         # A narrow input crashes only in a worker that was started from this folder.
         return os.abort() if x.shape[1] == 8 or os.getcwd() == home else x
 
-    net = wb.Sequential(wb.Input("x", (1, 8)), nn.Tanh(), nn.Lambda(crash, name="f"))
+    net = wb.Sequential(wb.Input("x", (1, 8)), nn.ReLU(), nn.Lambda(crash, name="f"))
     small = wb.shrink(wb.run(net, np.ones((1, 8))), budget=280)
     assert [*small.network.layers] == ["f"] and small.failure_rate == 1
     assert [x.shape for x in small.inputs.values()] == [(1, 8)]
