@@ -22,11 +22,11 @@ def test_resnet18_matches_onnx_runtime_on_a_photograph(resnet_file):
     assert run["/conv1/Conv"].shape == (1, 64, 112, 112)
 
 
-def assert_matches_onnx_runtime(file, data, tolerance=1e-4):
+def assert_matches_onnx_runtime(file, data):
     run = wb.run(wb.load(file), data)
     assert run.status == "ok", run.failure
     for name, expected in models.onnx_runtime(file, data).items():
-        assert_close(run.outputs[name], expected, tolerance)
+        assert_close(run.outputs[name], expected)
     return run
 
 
@@ -37,14 +37,20 @@ LIGHT_NAMES = """bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shu
 
 @pytest.mark.parametrize("name", LIGHT_NAMES.split())
 def test_the_light_models_match_onnx_runtime(name):
-    """Their weights are all equal, so the final softmax says little. What enters it is checked."""
-    model = onnx.load(LIGHT / f"light_{name}.onnx")
-    ((input_name, shape),) = wb.load(LIGHT / f"light_{name}.onnx").inputs.items()
-    data = {input_name: normal(*shape)}
-    run = assert_matches_onnx_runtime(LIGHT / f"light_{name}.onnx", data, 1e-3)
-    before = model.graph.node[-1].input[0]
-    model.graph.output.append(onnx.ValueInfoProto(name=before))
-    assert_close(run[before], models.onnx_runtime(model.SerializeToString(), data)[before], 1e-3)
+    """Their weights are all equal, so the scores are too, and they are huge.
+
+    A score's last bit then decides the final softmax, which is checked against its own input.
+    """
+    file = LIGHT / f"light_{name}.onnx"
+    model, net = onnx.load(file), wb.load(file)
+    ((input_name, shape),) = net.inputs.items()
+    data, last = {input_name: normal(*shape)}, model.graph.node[-1]
+    run = wb.run(net, data)
+    scores = last.input[0] if last.op_type == "Softmax" else last.output[0]
+    model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name=scores))
+    assert_close(run[scores], models.onnx_runtime(model.SerializeToString(), data)[scores], 1e-3)
+    if last.op_type == "Softmax":
+        assert_close(run.output, torch.tensor(run[scores]).softmax(1))
 
 
 @pytest.mark.parametrize("padding", [0, 4])
