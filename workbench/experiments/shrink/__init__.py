@@ -128,22 +128,23 @@ def _search_for_steady_crash(
 ) -> Confirmation[Any]:
     """Search, and leave as `search.best` the case whose script best stood up to fresh runs."""
     stages.run(_SEARCH_OF_CRASH, partial(search.run, passes.simpler))
-    confirmation, smallest = Confirmation(crashes_alone), search.best
-    candidates = going_back(search.history)
+    confirmation, found = Confirmation(crashes_alone), going_back(search.history)
+
+    def candidates() -> Iterator[Any]:
+        yield from filter(search.fails, passes.farther(found[0]))
+        yield found[0]
+        for case in found[1:]:
+            search.restart(case)  # it keeps its sizes, but may still lose layers and values
+            search.run([x for x in passes.simpler if x not in passes.shortening])
+            yield from (search.best, case)
 
     def confirm() -> None:
         show("Running its script in fresh interpreters")
-        candidates[:0] = filter(search.fails, passes.farther(smallest))
         with contextlib.suppress(WorkbenchError):  # it has no script, as its tally then says
-            confirmation.try_in_turn(candidates)
+            confirmation.try_in_turn(candidates())
 
     stages.run(_CONFIRMING, confirm)
-    chosen = confirmation.choose(candidates)
-    has_gone_back = chosen is not smallest and chosen in search.history
-    search.history[:] = [chosen]
-    if has_gone_back and not confirmation.tallies[chosen].has_passed:
-        others = [x for x in passes.simpler if x not in passes.shortening]
-        stages.run(_CONFIRMING, partial(search.run, others, confirmation.is_steady))
+    search.restart(confirmation.choose(found))
     return confirmation
 
 

@@ -24,28 +24,25 @@ class Search(Generic[Case]):
     def best(self) -> Case:
         return self.history[-1]
 
-    def run(
-        self,
-        passes: Sequence[Callable[[Case], Iterable[Case]]],
-        is_confirmed: Callable[[Case], bool] = lambda _: True,
-    ) -> None:
-        """Apply `passes` until none gets any further, or `check_time` raises.
-
-        A simpler case that fails is kept only if `is_confirmed` also says so.
-        """
+    def run(self, passes: Sequence[Callable[[Case], Iterable[Case]]]) -> None:
+        """Until no pass gets any further, or `check_time` raises."""
         count = 0
         while count < len(self.history):
             count = len(self.history)
             for propose in passes:
-                while any(self._consider(x, is_confirmed) for x in propose(self.best)):
+                while any(map(self._consider, propose(self.best))):
                     pass
 
-    def _consider(self, case: Case, is_confirmed: Callable[[Case], bool]) -> bool:
+    def restart(self, case: Case) -> None:
+        """Forget the history, and go on from `case`."""
+        self.history = [case]
+
+    def _consider(self, case: Case) -> bool:
         self._check_time()
         if not self._size(case) < self._size(self.best):
             return False
         self.tries += 1
-        if is_kept := self.fails(case) and is_confirmed(case):
+        if is_kept := self.fails(case):
             self.history.append(case)
         self._on_try(self)
         return is_kept

@@ -6,7 +6,7 @@ candidate. If its script passes even once, the choice goes back through the larg
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -54,22 +54,23 @@ class Confirmation(Generic[Case]):
             self._run(case)
         return not tally.has_passed
 
-    def try_in_turn(self, candidates: Sequence[Case]) -> None:
+    def try_in_turn(self, candidates: Iterable[Case]) -> None:
         """Run `candidates` up to the first steady one, or else one that crashes more than not."""
         if any(map(self.is_steady, candidates)):
             return
-        for case in candidates:
-            tally = self.tallies[case]
-            while (tally.crashes or case is candidates[-1]) and tally.runs < _RUNS:
+        *_, unshrunk = self.tallies
+        for case, tally in self.tallies.items():
+            while (tally.crashes or case is unshrunk) and tally.runs < _RUNS:
                 self._run(case)
             if tally.crashes >= _FEWEST_CRASHES:
                 return
 
-    def choose(self, candidates: Sequence[Case]) -> Case:
-        """Return the best of `candidates` by the runs so far. The last is the unshrunk case."""
-        never_passed = [x for x in candidates if not self.tallies[x].has_passed]
-        often_crashed = [x for x in candidates if self.tallies[x].crashes >= _FEWEST_CRASHES]
-        return [*never_passed, *often_crashed, candidates[-1]][0]
+    def choose(self, others: Sequence[Case]) -> Case:
+        """Return the best case by the runs so far. `others` end with the unshrunk case."""
+        cases = [*self.tallies, *others]
+        never_passed = [x for x in cases if not self.tallies[x].has_passed]
+        often_crashed = [x for x in cases if self.tallies[x].crashes >= _FEWEST_CRASHES]
+        return [*never_passed, *often_crashed, cases[-1]][0]
 
     def _run(self, case: Case) -> None:
         has_crashed = self._crashes_alone(case)  # which raises when time is up
