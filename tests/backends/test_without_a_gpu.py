@@ -125,8 +125,9 @@ def test_code_that_names_the_gpu_runs_on_the_cpu_and_so_does_its_tape():
 
     model, x = module(forward, fc=torch.nn.Linear(3, 2)), torch.randn(4, 3)
     model.device = torch.device("cuda")
-    run = wb.run(model, x, backward=True)
-    assert "What the code puts on a GPU stayed on the CPU." in " ".join(run.notes)
+    assert wb.run(model, x).status == "error"  # as it is in PyTorch
+    run = wb.run(model, x, backward=True, device="cpu")
+    assert "What the code puts on a GPU stayed on the CPU" in " ".join(run.notes)
     for each in run, Run(Recorder().record(record_of(run).replayable)):
         np.testing.assert_allclose(each.output, model.fc(x).detach() + 1, atol=1e-6)
         np.testing.assert_array_equal(each.gradients["fc.bias"], [4, 4])
@@ -137,3 +138,24 @@ def test_a_call_that_was_taped_on_a_gpu_can_be_moved_to_the_cpu():
     assert Call("Tensor.cuda", [on_card, 0], {}).on_cpu() == Call("Tensor.cpu", [x], {})
     call = Call("Tensor.to", [x], {"device": "cuda:1"}, autocast=("cuda", "torch.float16"))
     assert (call.on_cpu().keywords, call.on_cpu().autocast[0]) == ({"device": "cpu"}, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("backward", "training", "avoids_cudnn"),
+    [(True, False, True), (True, True, False), (False, False, False)],
+)
+def test_a_networks_rnn_avoids_cudnn_only_where_that_has_no_gradient(
+    backward, training, avoids_cudnn
+):
+    net = wb.Sequential(wb.Input("x", (2, 3, 4)), wb.nn.LSTM(2))
+    spec = record_of(wb.run(net, np.ones((2, 3, 4)), backward=backward, training=training)).spec
+    script = registry.find("torch").reproduction(spec.with_settings(device="gpu")).source
+    assert ("cudnn.enabled = False" in script) == avoids_cudnn
+
+
+def test_the_saliency_of_a_tape_avoids_cudnn():
+    record = record_of(wb.run(torch.nn.Linear(2, 2), torch.ones(1, 2), isolate=False))
+    backend = registry.find("torch")
+    scoring = backend.spec_of_score(record.replayable, record, record.outputs[0], 0)
+    scripts = [backend.reproduction(x).source for x in (record.replayable, scoring)]
+    assert ["cudnn.enabled = False" in x for x in scripts] == [False, True]

@@ -10,6 +10,7 @@ from typing import Any
 from workbench.backends import registry
 from workbench.backends.backend import ModuleRequest
 from workbench.backends.recorder import Recorder
+from workbench.backends.torch.versions import check_version
 from workbench.base.errors import WorkbenchError
 from workbench.base.wording import quoted, suggestion
 from workbench.diagnose import diagnose
@@ -96,6 +97,7 @@ def run(
         _check_in_process(is_module, settings)
     patches = patching.patches_of(patch, settings, isolate)
     if is_module:
+        check_version()
         stops = _stops(until)
         settings = replace(
             settings,

@@ -64,6 +64,7 @@ class RecordedSession(Debugger):
             init="",
             seed="",
             feeds={},
+            savesInputs=None,
             outputs=[],
         )
 
