@@ -53,7 +53,8 @@ def modules() -> None:
     }
     print("| Module | `wb.shrink` | Script | Crashes alone |\n|---|---|---|---|")
     for title, (make, backward) in failures.items():
-        run = wb.run(*make(), backward=backward)
+        runs = (wb.run(*make(), backward=backward, timeout=15) for _ in range(20))
+        run = next(x for x in runs if x.status == "crashed")  # a stray write may hit nothing
         start = time.perf_counter()
         small = wb.shrink(run, on_progress=lambda _: None)
         seconds = time.perf_counter() - start

@@ -38,8 +38,8 @@ def executed(run, folder):
 def test_a_crash_names_its_line_and_shrinks_to_a_short_script(
     make, backward, call, boundary, tmp_path
 ):
-    # A stray write may hit nothing, here as in plain PyTorch.
-    runs = (wb.run(*make(), backward=backward) for _ in range(20))
+    # A stray write may hit nothing, or hang the process, here as in plain PyTorch.
+    runs = (wb.run(*make(), backward=backward, timeout=15) for _ in range(20))
     run = next(x for x in runs if x.status == "crashed" and x.failure.line)
     assert call in line_of(run.failure)
     small = wb.shrink(run, budget=240)

@@ -72,6 +72,14 @@ def test_a_script_that_never_crashes_alone_is_not_shrunk(isolated, tmp_path):
     assert not report.reproduced and "0 of 5" in report.markdown
 
 
+def test_a_script_that_hangs_alone_is_given_up_for_one_that_crashes(isolated, tmp_path):
+    first = isolated(steady_from=2, passes_every=1)
+    stray = tmp_path / "stray.py"
+    stray.write_text(stray.read_text().replace("return", "__import__('time').sleep(3600)"))
+    small = wb.shrink(first, budget=120)
+    assert size_in(small) > 1 and (small.failure_rate, small.is_complete) == (1, True)
+
+
 def test_a_crash_that_was_not_confirmed_in_time_says_so(isolated):
     cancel = threading.Event()
 

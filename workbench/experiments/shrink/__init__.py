@@ -321,8 +321,9 @@ def _of_script(first: Isolation, deadline: Deadline, show: Progress) -> Shrunk:
     def crashes_alone(source: str) -> bool:
         deadline.check()
         isolated = results.get(source, first)
-        again = script_reports.run_alone(isolated.script, isolated, deadline)
-        deadline.check(again.status == "cancelled")
+        patience = deadline.within(10 + 5 * first.seconds)  # a corrupt heap may also hang
+        again = script_reports.run_alone(isolated.script, isolated, patience)
+        deadline.check()
         return signature(again.status, again.failure) == signature(first.status, first.failure)
 
     def on_try(search: Search[str]) -> None:

@@ -22,6 +22,12 @@ class Deadline(threading.Event):
         """Begins a stage that may go on until this share of the whole budget is spent."""
         self._end = self._start + share * max(self._budget - _STOPPING_SECONDS, self._budget / 2)
 
+    def within(self, seconds: float) -> "Deadline":
+        """Return a deadline for one run, which is set after `seconds` or when this one is."""
+        inner = Deadline(seconds, self)
+        inner.allow(1)
+        return inner
+
     def is_set(self) -> bool:
         return self._cancel.is_set() or time.monotonic() > self._end
 

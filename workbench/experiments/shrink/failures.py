@@ -1,5 +1,7 @@
 """What counts as the same failure, for each kind of thing that can be shrunk."""
 
+import math
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -36,6 +38,9 @@ class Target:
     is_strict: bool = field(default=False, kw_only=True)
     # For each case that was seen to fail, so that there is a result however soon time runs out.
     evidence: dict[AnyCase, Evidence] = field(default_factory=dict, kw_only=True)
+    _seconds_alone: float = field(
+        default=math.inf, kw_only=True
+    )  # that a script last took to crash
     _last_run: tuple[TapeCase, Record] | None = field(default=None, kw_only=True)
 
     @property
@@ -112,7 +117,10 @@ class Target:
         tape = case.tape if isinstance(case, TapeCase) else None
         record = replace(self.record, spec=self.spec_of(case, settings), tape=tape)
         self.deadline.check()
-        reproduces = is_reproducible(record, Notes(), self.deadline)
+        # A corrupt heap may also hang, which must not use up the budget.
+        start, patience = time.monotonic(), self.deadline.within(5 + 3 * self._seconds_alone)
+        if reproduces := is_reproducible(record, Notes(), patience):
+            self._seconds_alone = time.monotonic() - start
         self.deadline.check()
         return reproduces
 
