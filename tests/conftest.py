@@ -1,9 +1,10 @@
 import contextlib
 import importlib.metadata
+import random
 
+import numpy as np
 import pytest
 
-from tests.exhaustive import is_exhaustive
 from tests.support import environments, models
 from tests.support.systems import IS_WINE
 from workbench.process.child import system
@@ -20,6 +21,26 @@ with contextlib.suppress(ImportError):  # tests/gpu runs with pytest alone
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("seeded")
+
+
+def seed_global_generators():
+    random.seed(0)
+    np.random.seed(0)
+    with contextlib.suppress(ImportError):
+        import torch
+
+        torch.default_generator.manual_seed(0)
+
+
+def pytest_collectstart():
+    """Seed what a test file draws as it is imported."""
+    seed_global_generators()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seed each test and its fixtures, so that it draws the same whichever tests ran before."""
+    seed_global_generators()
 
 
 @pytest.fixture(scope="module")
@@ -39,16 +60,12 @@ def resnet_file(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--need-gpu", action="store_true", help="fail, not skip, without a GPU")
-    parser.addoption("--quick", action="store_true", help="leave out those of exhaustive.py")
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     if not system.CAN_FORK:  # each pass imports its framework anew, and some tests make hundreds
         for item in items:
             item.add_marker(pytest.mark.timeout(3600))
-    if config.getoption("--quick"):
-        config.hook.pytest_deselected(items=[x for x in items if is_exhaustive(x.nodeid)])
-        items[:] = [x for x in items if not is_exhaustive(x.nodeid)]
 
 
 @pytest.fixture(scope="session")

@@ -54,6 +54,7 @@ def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Repor
             has_expected_values=bool(notes.expected),
             reproduced=reproduced,
             unset=left_out(settings.env, env),
+            steadiness=notes.steadiness,
         )
         markdown = as_markdown(record, reproduction, notes.wrong, notes.boundary, gpu)
         files.write_text(PAGE, markdown)

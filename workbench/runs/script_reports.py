@@ -4,6 +4,8 @@ import ast
 import importlib.util
 import os
 import re
+import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,6 +20,7 @@ from workbench.graph.structure import unique
 from workbench.record.failure import kind_of
 from workbench.record.scripts import Script, ScriptRecord
 from workbench.runs import neighbours
+from workbench.runs.plain_scripts import run_plainly
 from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reports import Report
 from workbench.runs.scripts import record_script
@@ -54,14 +57,15 @@ _VARYING = re.compile(r"\(\S+, line \d+\)|\S*[/\\]\S*|0x[0-9a-fA-F]+|\d+|\w+\.")
 
 
 def write(
-    script: Script, record: ScriptRecord, boundary: str, folder: str | os.PathLike[str]
+    script: Script,
+    record: ScriptRecord,
+    boundary: str,
+    folder: str | os.PathLike[str],
+    steadiness: str,
 ) -> Report:
     """Writes the report of `script` into `folder`, in place of any earlier one."""
     originals = neighbours.imported_by(script)
-    sources = {name: _source_of(file) for name, file in originals.items()}
-    reads = reads_of(script.source, script.variables, sources)
-    carried, missing = _variables(script, record, reads)
-    modules = {name: without_home(source) for name, source in reads.modules().items()}
+    carried, missing, modules = _contents(script, record)
     code = "\n".join([script.source, carried.source, *modules.values()])
     with disk.explained("write a report to", folder) as home:
         if SCRIPT in modules:
@@ -87,10 +91,32 @@ def write(
             versions=_versions(script, source),
             reproduced=reproduced,
             unset=left_out(script.env, env),
+            steadiness=steadiness,
         )
         markdown = script_as_markdown(record, reproduction, boundary)
         files.write_text(PAGE, markdown)
     return Report(home, reproduced, markdown)
+
+
+def run_alone(script: Script, record: ScriptRecord, cancel: threading.Event) -> ScriptRecord:
+    """Run the `repro.py` that a report of `script` would hold, in a temporary folder."""
+    carried, missing, modules = _contents(script, record)
+    sources = {**modules, SCRIPT: _standalone(script, carried, missing)}
+    with tempfile.TemporaryDirectory() as folder:
+        ReportFolder(Path(folder)).write_program(sources, carried.arrays)
+        return _run(script, record, Path(folder), cancel)
+
+
+def _contents(
+    script: Script, record: ScriptRecord
+) -> tuple[Carried, dict[str, str], dict[str, str]]:
+    """Return the variables of `script`, why any is missing, and the source of its modules."""
+    originals = neighbours.imported_by(script)
+    sources = {name: _source_of(file) for name, file in originals.items()}
+    reads = reads_of(script.source, script.variables, sources)
+    carried, missing = _variables(script, record, reads)
+    modules = {name: without_home(source) for name, source in reads.modules().items()}
+    return carried, missing, modules
 
 
 def _source_of(file: Path) -> str:
@@ -163,12 +189,16 @@ def _split_off_futures(source: str) -> tuple[str, str]:
     return "\n".join(lines[:end]), "\n".join(lines[end:])
 
 
-def _run(script: Script, record: ScriptRecord, home: Path) -> ScriptRecord:
+def _run(
+    script: Script, record: ScriptRecord, home: Path, cancel: threading.Event | None = None
+) -> ScriptRecord:
     """From its own folder, so that it cannot lean on files that only this one has."""
     source = _LAUNCHER.format(home=str(home))
     timeout = (script.timeout or 0) + 1
     if record.status != "timeout":
         timeout += _MOST_EXTRA_SECONDS + 10 * record.seconds
+    if record.status == "crashed":
+        return run_plainly(home, replace(script, timeout=timeout), cancel)
     # With the environment already set, it does not start again, and its ending can be seen.
     launcher = Script(source, str(home / "<report>"), True, python=script.python, env=script.env)
     return record_script(replace(launcher, timeout=timeout))

@@ -192,9 +192,9 @@ class Editor(Debugger):
             Draft(shrunk.network, given), keeps_old=True, stem=f"{stem}-shrunk"
         ):
             self.finished, self.task = Attempt(self.draft, run=shrunk.run), task
-            task.text = f"Shrunk. Undo brings the network back.\n{shrunk.boundary}"
+            task.text = f"Shrunk. Undo brings the network back.\n{shrunk.details}"
         else:
-            task.text = f"Shrunk, into a tab of its own.\n{shrunk.boundary}"
+            task.text = f"Shrunk, into a tab of its own.\n{shrunk.details}"
         task.shrunk = None
         self._publish()
 

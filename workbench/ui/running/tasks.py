@@ -64,7 +64,7 @@ class BackgroundTask:
         self.shrunk = shrink(
             subject, cancel=self.cancel, on_progress=lambda text: setattr(self, "text", text)
         )
-        self.text = f"Shrunk.\n{self.shrunk.boundary}"
+        self.text = f"Shrunk.\n{self.shrunk.details}"
 
     def report(self, run: Run) -> None:
         self.text = repr(run.report(unique("report", {path.name for path in Path().iterdir()})))
