@@ -33,6 +33,7 @@ def executed(run, folder):
         (crashes.lstm_with_a_short_state, False, "lstm(", r'"zeros_2" of shape \(1, 1, .*passes'),
         (crashes.warp_with_a_nan_grid, True, "grid_sample(", 'NaN in "grid"; passes'),
         (crashes.sparse_with_a_stray_index, False, "to_dense(", '"edges" as it is; passes'),
+        (crashes.given_a_stray_index, False, "to_dense(", "as it is; passes"),
     ],
 )
 def test_a_crash_names_its_line_and_shrinks_to_a_short_script(

@@ -102,6 +102,15 @@ def warp_with_a_nan_grid():
     return Warp(), (torch.randn(2, 3, 8, 8), grid)
 
 
+def given_a_stray_index():
+    """The same as `sparse_with_a_stray_index`, with the sparse tensor as the input."""
+    import torch
+
+    indices, values = torch.tensor([[0, 1, 10**7], [1, 2, 3]]), torch.tensor([0.5, 1.0, 2.0])
+    matrix = torch.sparse_coo_tensor(indices, values, (4, 4), check_invariants=False)
+    return lambda matrix: matrix.coalesce().to_dense().sum(1), matrix
+
+
 def sparse_with_a_stray_index():
     """PyTorch 2.13 does not check a sparse tensor's indices, and `to_dense` writes there."""
     import torch

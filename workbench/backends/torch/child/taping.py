@@ -417,8 +417,26 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name in self._unsent:
             self._unsent.remove(name)
             self.reporter.keep("parameter", name, tensor)
+            if tensor.is_sparse and not tensor.requires_grad and not self._layer:
+                return self._assembled(tensor, name)
         writer = None if self._layer else self.names.overwritten_by(tensor)
         return self._updated(tensor, name, writer) if writer else name
+
+    def _assembled(self, sparse: Any, name: str) -> str:
+        """Add a step that makes the given `sparse` tensor, since a tape holds only dense ones."""
+        parts = {"indices": sparse._indices(), "values": sparse._values()}
+        for key, part in parts.items():
+            self.add_leaf(f"{name}.{key}", part, is_in_kernel=False)
+        step, label = self.names.fresh(f"{name}.sparse"), "sparse_coo_tensor"
+        arguments, options = (*parts.values(), sparse.shape), {"check_invariants": False}
+        call = self._encoded_call(step, f"torch.{label}", arguments, options)
+        if sparse.is_coalesced():
+            call["keywords"]["is_coalesced"] = True
+        self._declare(step, label, "call")
+        self.reporter.send("Called", step=step, call=call)
+        self.names.give(sparse, step)
+        self._finish(step, label, sparse, 0.0, [], is_own_work=True)
+        return step
 
     def _updated(self, tensor: Any, name: str, writer: str) -> str:
         """A step for what a write through a view has made of it."""
