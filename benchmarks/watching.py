@@ -1,6 +1,9 @@
 """A training step under `wb.watch` and under `detect_anomaly`, beside a plain one."""
 
 import contextlib
+import os
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -11,6 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import workbench as wb
+from benchmarks import loops
 from tests.support import models
 
 Loss = Callable[[], Any]
@@ -55,7 +59,24 @@ def milliseconds(model: Any, loss: Loss, context: Any, steps: int) -> float:
     return 1000 * (time.perf_counter() - start) / steps
 
 
+def megabytes(loop: str, way: str, environment: dict[str, str]) -> float:
+    command = [sys.executable, "-m", "benchmarks.loops", loop, way]
+    variables = os.environ | environment
+    return float(subprocess.check_output(command, env=variables, stderr=subprocess.DEVNULL))
+
+
+def print_memory() -> None:
+    """With glibc told to give freed memory back at once, and then with its defaults."""
+    print("| Loop | Plain | Watched | Plain, default allocator | Watched, default allocator |")
+    print("|---|---|---|---|---|")
+    for name, loop in loops.LOOPS.items():
+        allocators = {"MALLOC_MMAP_THRESHOLD_": "65536"}, {}
+        sizes = (megabytes(name, way, x) for x in allocators for way in ("plain", "watched"))
+        print(f"| {loop.__doc__} | {' | '.join(f'{x:,.0f}' for x in sizes)} |", flush=True)
+
+
 def main() -> None:
+    print_memory()
     warnings.simplefilter("ignore")
     contexts = [contextlib.nullcontext, wb.watch, torch.autograd.detect_anomaly]
     cases = {
