@@ -101,15 +101,16 @@ def test_compiled_code_is_compiled_as_it_would_be(part):
 
 
 RANKS = """
-import json, pathlib, sys, torch, torch.distributed as dist, workbench as wb
+import contextlib, json, pathlib, sys, torch, torch.distributed as dist, workbench as wb
+from torch.distributed.fsdp import fully_shard
 
 dist.init_process_group("gloo")
 rank, found = dist.get_rank(), {}
-for fault in ("none", "bypassed", "softmax"):
+for fault in ("none", "bypassed", "softmax", "ensemble"):
     torch.manual_seed(rank)
     ending = torch.nn.Softmax(1) if (fault, rank) == ("softmax", 1) else torch.nn.Identity()
     model = torch.nn.Sequential(torch.nn.Linear(4, 3), ending)
-    shared = torch.nn.parallel.DistributedDataParallel(model)
+    shared = model if fault == "ensemble" else torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with wb.watch() as watch:
         for x in torch.randn(8, 16, 4):
@@ -117,22 +118,37 @@ for fault in ("none", "bypassed", "softmax"):
             scores = (model if fault == "bypassed" else shared)(x)
             torch.nn.functional.cross_entropy(scores, x[:, :3].argmax(1)).backward()
             optimizer.step()
-    found[fault] = [(x.kind, x.rank, x.message[:14]) for x in watch.findings] + watch.notes
+    warnings = [x for x in watch.findings if x.severity != "info"]
+    found[fault] = [(x.kind, x.rank, x.message[:14]) for x in warnings] + watch.notes
     dist.barrier()
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+for part in (model[0], model):
+    fully_shard(part, mesh=dist.init_device_mesh("cpu", (2,)))
+optimizer = torch.optim.Adam(model.parameters())
+with contextlib.suppress(wb.Stopped), wb.watch() as watch:
+    for step in range(1, 9):
+        optimizer.zero_grad()
+        (model(torch.randn(16, 4)).abs() * (step != 6)).sqrt().mean().backward()
+        optimizer.step()
+is_finite = all(x.to_local().isfinite().all() for x in model.parameters())
+found["sharded"] = [watch.steps, is_finite, *(x.kind for x in watch.findings), *watch.notes]
+dist.barrier()
 pathlib.Path(f"{rank}.json").write_text(json.dumps(found))
 dist.destroy_process_group()
 """
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="torchrun's store needs libuv there")
-def test_two_processes_name_their_rank_and_notice_drift(tmp_path):
+def test_two_processes_name_their_rank_notice_drift_and_check_their_shards(tmp_path):
     (tmp_path / "train.py").write_text(RANKS)
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     subprocess.run([sys.executable, *launch.split(), "train.py"], cwd=tmp_path, check=True)
     first, second = (json.loads((tmp_path / f"{x}.json").read_text()) for x in range(2))
-    assert first == {"none": [], "bypassed": [], "softmax": []}
+    alike = {"none": [], "ensemble": [], "sharded": [5, True, "nan_gradient"]}
+    assert first == {**alike, "bypassed": [], "softmax": []}
     assert second == {
-        "none": [],
+        **alike,
         "bypassed": [["replicas", 1, "Rank 1, step 1"]],
         "softmax": [["wrong_loss", 1, "Rank 1, step 1"]],
     }

@@ -146,7 +146,7 @@ def test_memory_is_flat_in_training_and_in_evaluation():
 
 
 def test_a_large_result_is_freed_when_the_training_drops_it():
-    model, x = nn.Linear(4, 4), torch.randn(100_000, 4)
+    model, x = nn.Linear(4, 4), torch.randn(300_000, 4)
     with wb.watch(show=False):
         reference = weakref.ref(shifted := model(x) + 1)
         loss = (shifted + 1).mean()

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import workbench as wb
 from tests.support import loops
@@ -53,6 +54,41 @@ def test_an_update_by_hand_is_stopped_before_it_spoils_the_weights():
         (w * 2).sqrt().sum().backward()
         in_place(w)
     assert w.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("shares_a_loss", [False, True])
+def test_two_optimizers_that_take_turns_make_one_step(shares_a_loss):
+    models, totals = [nn.Linear(3, 1) for _ in range(2)], []
+    first, second = (torch.optim.SGD(x.parameters(), 0.1) for x in models)
+    with wb.watch(show=False) as watch:
+        for _ in range(7):
+            first.zero_grad(), second.zero_grad()
+            a, b = (model(torch.randn(4, 3)).square().mean() for model in models)
+            (a + b if shares_a_loss else a).backward()
+            first.step()
+            if not shares_a_loss:
+                b.backward()
+            second.step()
+            totals.append((a + b).item())
+    assert (watch.steps, watch.losses) == (7, pytest.approx(totals))
+
+
+def test_a_second_training_goes_on_counting():
+    with wb.watch(show=False) as watch:
+        for _ in range(2):
+            model = nn.Linear(3, 2)
+            data = [(torch.randn(8, 3), torch.arange(8) % 2)] * 3
+            loops.fit(model, torch.optim.SGD(model.parameters(), 0.1), data)
+    assert watch.steps == 6
+
+
+def test_a_bad_sample_has_its_index_in_the_whole_data_set(watched):
+    x, model = torch.randn(50, 3), nn.Linear(3, 2)
+    x[37] = torch.nan
+    subset = Subset(Subset(TensorDataset(x, torch.arange(50) % 2), range(10, 50)), range(39, 0, -1))
+    loader = DataLoader(subset, 8, shuffle=True)
+    _, error = watched(loops.fit, model, torch.optim.SGD(model.parameters(), 0.1), loader)
+    assert "item 37 of the TensorDataset" in str(error)
 
 
 def test_accumulated_losses_are_one_step():

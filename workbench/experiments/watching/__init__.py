@@ -64,6 +64,8 @@ class Watch:
             raise WorkbenchError("A watch is used once. Call wb.watch() again for the next block.")
         self._status = "running"
         if outer := Watch._active:  # as when the command runs a script that has a watch of its own
+            self._hooks.callback(setattr, outer._state, "stops", outer._state.stops)
+            outer._state.stops = self._state.stops
             self._state, self._display = outer._state, None
             return self
         self._state.on_change = self._on_change
@@ -75,10 +77,10 @@ class Watch:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._status = "stopped" if isinstance(error, Stopped) else "ended" if error else "done"
+        self._hooks.__exit__(type(error) if error else None, error, traceback)
         if Watch._active is not self:
             return
         Watch._active = None
-        self._hooks.close()
         try:
             if isinstance(error, Exception) and not isinstance(error, Stopped):
                 self._observer.explain(error)
@@ -110,7 +112,7 @@ class Watch:
 
     @property
     def steps(self) -> int:
-        """How many updates have been made."""
+        """How many updates have been made. Optimizers that take turns make one between them."""
         return self._state.steps
 
     @property

@@ -18,15 +18,17 @@ from torch._dynamo import eval_frame
 from torch.optim import optimizer as optimizers
 from torch.utils.data._utils import fetch
 
-from workbench.experiments.watching import device_state
+from workbench.experiments.watching import device_state, references, warning_lines
 from workbench.experiments.watching.kinds import Kind, kind_of
 from workbench.experiments.watching.log import Visit
 from workbench.experiments.watching.observer import Observer
 from workbench.experiments.watching.places import users_place
 
 _OF_AN_UPDATE = frozenset(["backward", "write", "sum"])
+_ORDINARY = frozenset(["plain", "relu", "sum"])
 _FUSING = torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder
 _is_transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
 _Tensor = torch.Tensor
 
 
@@ -39,6 +41,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._is_on_stack = False
         self._visit: Visit | None = None
         self._stepping: Any = None  # the frame of the optimizer's step that is running
+        self._guard: Any = None  # the mode that tries the writes of that step, if it needs one
         self._compiled: tuple[Any, bool] | None = None  # its frame, and whether we were listening
         self._methods: list[tuple[Any, str, Any, Any]] = []  # owner, name, original, replacement
 
@@ -52,6 +55,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             (torch.optim.Optimizer, "zero_grad", self._telling(observer.after_clearing)),
             (scaler, "scale", self._telling(observer.after_scaling)),
             (scaler, "update", self._telling(observer.after_scaled_step)),
+            (torch.utils, "swap_tensors", self._swapping),
             (fetch._MapDatasetFetcher, "fetch", self._telling(observer.after_fetching)),
         ]
         for owner, name, wrap in wrappers:
@@ -64,10 +68,16 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             self._set_methods(are_ours=True)
             stack.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(warning_lines.passed_over(__file__))
             stack.callback(self.retire)
             _installed.append(self)
+            was_grad_enabled = torch.is_grad_enabled()
             self._listen()
-            yield
+            try:
+                yield
+            except KeyboardInterrupt:  # which may have hit our code on the way out of a `no_grad`
+                torch.set_grad_enabled(was_grad_enabled)
+                raise
 
     def _set_methods(self, are_ours: bool) -> None:
         for owner, name, original, replacement in self._methods:
@@ -75,13 +85,15 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def retire(self) -> None:
         self._thread, self._is_listening, self._stepping = None, False, None
+        self._drop_guard()
         _installed[:] = [x for x in _installed if x is not self]
-        if self._is_on_stack:  # wherever it is: torch.set_default_device may have put one above
-            others = [torch.overrides._pop_mode() for _ in range(_stack_height())]
-            for mode in reversed(others):
-                if mode is not self:
-                    torch.overrides._push_mode(mode)
+        _remove_mode(self)
         self._is_on_stack = False
+
+    def _drop_guard(self) -> None:
+        if self._guard:
+            _remove_mode(self._guard)
+        self._guard = None
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -114,8 +126,10 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return False
         if self._stepping and not self._is_listening and not _is_running(self._stepping):
             self._stepping = None  # the step raised, and the training has gone on
+            self._drop_guard()
+            self._observer.abandon_update()
             self._listen()
-        return self._is_listening
+        return self._is_listening and not _is_capturing()
 
     def _unseen(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._look_away()
@@ -129,14 +143,17 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         kind = kind_of(function)
-        if kind == "ignored" or not self._is_listening or _is_transforming():
+        if kind == "ignored" or not self._is_listening or _is_transforming() or _is_capturing():
             return function(*args, **kwargs)
         if self._thread != get_ident():  # autograd's threads inherit a mode
             return function(*args, **kwargs)
         self._is_listening = False  # PyTorch has taken the mode off the stack until this returns
         observer, state = self._observer, _random_state(args, kwargs) if kind == "drawing" else None
         try:
-            if kind in _OF_AN_UPDATE and self._is_told_instead(kind, args):
+            is_told = kind in _OF_AN_UPDATE and self._is_told_instead(kind, args)
+            if kind in _OF_AN_UPDATE and observer.guard:
+                observer.check_write(function, args, kwargs, is_replacement=kind == "sum")
+            if is_told:
                 return function(*args, **kwargs)
             try:
                 result = function(*args, **kwargs)
@@ -145,7 +162,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 observer.log.failed = function, args, kwargs, None, *self._context(state)
                 raise
             context = self._context(state)
-            if kind == "plain" and type(result) is _Tensor and observer.log.has_room_for(result):
+            is_ordinary = kind in _ORDINARY and self._visit and type(result) is _Tensor
+            if is_ordinary and observer.log.has_room_for(result):
                 observer.log.entries.append((function, args, kwargs, result, *context))
             else:
                 observer.add(kind, function, args, kwargs, result, context)
@@ -181,6 +199,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not (self._is_listening and self._thread == get_ident()) and not self._is_ours():
                 return plain(module, *args, **kwargs)
+            if _is_capturing():
+                return self._unseen(plain, module, *args, **kwargs)
             parent = self._visit
             place = parent.place if parent and parent.is_torchs else users_place(2)
             is_torchs = _is_torchs(module.__class__) and not module._forward_hooks
@@ -204,10 +224,8 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 visit.last = len(entries) - 1
             finally:
                 self._visit = parent
-            if parent is None:
-                visit.result = result
-                if not visit.has_gradients:
-                    self._unseen(observer.after_inference, visit)
+            if parent is None and not visit.has_gradients:
+                self._unseen(observer.after_inference, visit, result)
             return result
 
         return call
@@ -231,6 +249,26 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
         return wrap
 
+    def _swapping(self, swap: Any) -> Any:
+        def work(t1: Any, t2: Any) -> None:
+            with references.released(t1, t2):
+                swap(t1, t2)
+
+        @functools.wraps(swap)
+        def replacement(t1: Any, t2: Any) -> None:
+            if not self._is_ours():
+                return work(t1, t2)
+            self._unseen(self._observer.before_swap)
+            return self._unseen(work, t1, t2)
+
+        return replacement
+
+    def _before_update(self, optimizer: Any, place: Any) -> None:
+        self._observer.before_update(optimizer, place)
+        if guard := self._observer.guard:
+            self._guard = guard
+            torch.overrides._push_mode(guard)
+
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not self._is_ours():
             return None
@@ -238,7 +276,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._look_away()
         self._stepping = sys._getframe(1)
         if not callable(closure):
-            self._observer.before_update(optimizer, place)
+            self._before_update(optimizer, place)
             return None
         frame, is_first = self._stepping, True
 
@@ -253,7 +291,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             finally:
                 self._look_away()
                 self._stepping = frame
-            self._observer.before_update(optimizer, place)
+            self._before_update(optimizer, place)
             return loss
 
         if args[1:]:
@@ -263,6 +301,7 @@ class Interceptor(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling() and self._stepping is sys._getframe(1):
             self._stepping = None
+            self._drop_guard()
             try:
                 self._observer.after_update()
             finally:
@@ -299,6 +338,21 @@ _stack_height = torch._C._len_torch_function_stack
 _installed: list[Interceptor] = []
 
 
+def _remove_mode(mode: Any) -> None:
+    """Take `mode` off the stack wherever it is, since a default device may lie above it."""
+    others = [torch.overrides._pop_mode() for _ in range(_stack_height())]
+    for other in reversed(others):
+        if other is not mode:
+            torch.overrides._push_mode(other)
+
+
+def _is_capturing() -> bool:
+    """Say whether the calls are being traced, exported or put in a CUDA graph, and not just run."""
+    if _is_tracing() or torch.compiler.is_compiling():
+        return True
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
 def _is_running(frame: Any) -> bool:
     current: Any = sys._getframe(1)
     while current and current is not frame:
@@ -318,7 +372,8 @@ def _is_torchs(kind: Any) -> bool:
 
 def _random_state(args: Any, kwargs: Any) -> Any:
     tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-    return next((device_state.random_state(x.device) for x in tensors), None)
+    device = kwargs.get("device") or next((x.device for x in tensors), "cpu")
+    return device_state.random_state(torch.device(device))
 
 
 def _retire_all() -> None:

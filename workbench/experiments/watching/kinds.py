@@ -12,7 +12,7 @@ Kind: TypeAlias = Literal[
     "sum",  # as `w - lr * w.grad` is
     "alias",
     "drawing",  # it draws random numbers, and can be made again with the same ones
-    "kept",  # checks read its result, or it cannot be made again
+    "relu",
     "loss",
 ]
 _NAMES: dict[Kind, str] = {
@@ -22,8 +22,10 @@ _NAMES: dict[Kind, str] = {
     "sum": "add sub",
     "alias": "detach",
     "drawing": """dropout dropout1d dropout2d dropout3d alpha_dropout rrelu gumbel_softmax lstm gru
-        rnn_tanh rnn_relu scaled_dot_product_attention multi_head_attention_forward""",
-    "kept": "rand randn rand_like randn_like randint randperm normal bernoulli multinomial relu",
+        rnn_tanh rnn_relu scaled_dot_product_attention multi_head_attention_forward rand randn
+        rand_like randn_like randint randperm normal bernoulli multinomial poisson normal_ uniform_
+        bernoulli_ exponential_ _standard_gamma _sample_dirichlet""",
+    "relu": "relu relu_",
     "loss": "cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div",
     "ignored": """grad size dim __deepcopy__ __reduce_ex__ __repr__ __format__ requires_grad_
         _record_function_enter_new _record_function_exit""",

@@ -12,7 +12,7 @@ from workbench.experiments.watching.state import Change, Update
 from workbench.record.history import History
 from workbench.record.steps import unit_axes
 
-_LONG, _SAMPLE = 1 << 14, 4096  # values
+_LONG, _SAMPLE = 1 << 14, 2048  # values
 _FEWEST_VALUES = 8  # of a unit, before it is called dead
 
 
@@ -49,6 +49,7 @@ def is_ordinary(parameter: Any) -> bool:
 
 
 def _dense(gradient: Any) -> Any:
+    gradient = local_part(gradient)
     if gradient is None or type(gradient) is not torch.Tensor or gradient.is_meta:
         return None
     if gradient.layout is not torch.strided:
@@ -82,7 +83,13 @@ def _confirmed(norm: float, tensor: Any) -> float:
     return norm
 
 
+def local_part(tensor: Any) -> Any:
+    """Return this process's shard of a DTensor, as FSDP makes them, or else `tensor` itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def is_finite(tensor: Any) -> bool:
+    tensor = local_part(tensor)
     if not is_plain(tensor) or not tensor.is_floating_point():
         return True
     tensor = tensor.detach()
@@ -94,9 +101,18 @@ def in_float64(tensor: Any) -> Any:
     return tensor.cpu().double()
 
 
+def not_finite_among(parameters: Sequence[Any]) -> list[Any]:
+    """Return those that hold a NaN or an Inf, for one wait on a GPU."""
+    readable = [x for x in parameters if is_plain(x) and x.is_floating_point()]
+    totals = _fetched([x.detach().sum() for x in readable])
+    pairs = zip(readable, totals, strict=True)
+    return [x for x, total in pairs if not math.isfinite(total) and not is_finite(x)]
+
+
 def sample_of(tensor: Any) -> Any:
     """A copy of some of its values, from all over it."""
-    flat = tensor.detach().reshape(-1)
+    order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    flat = tensor.detach().permute(order).reshape(-1)  # in the order of its memory, so no copy
     return flat[:: (len(flat) // _SAMPLE) | 1].to(torch.float32, copy=True)
 
 
@@ -116,7 +132,9 @@ def samples_before(update: Update) -> dict[int, tuple[Any, Any]]:
 def changes_since(update: Update, before: dict[int, tuple[Any, Any]]) -> dict[int, Change]:
     rows = []
     for index, (old, gradient) in before.items():
-        change = sample_of(update.parameters[index]) - old
+        was_finite = old.isfinite()  # a weight may be -inf on purpose
+        change = torch.where(was_finite, sample_of(update.parameters[index]) - old, 0)
+        old = torch.where(was_finite, old, 0)
         vectors = torch.stack([change, old, gradient])
         counts = torch.stack([(gradient * (change == 0)).count_nonzero(), gradient.count_nonzero()])
         rows.append(torch.cat([vectors.norm(dim=1), (change @ gradient)[None], counts]))
@@ -134,14 +152,33 @@ def dead_shares(calls: Pass) -> dict[str, float]:
     axes = unit_axes(calls.training_steps) if rectifiers else {}
     shares = {}
     for step in rectifiers:
-        values = calls.values(step.activation)
-        if values is None or values.dim() < 2 or not _is_hidden(calls, step.activation):
+        name, shape = step.activation, calls.shape(step.activation)
+        if len(shape) < 2 or not _is_hidden(calls, name):
             continue
-        axis = axes[step.activation] % values.dim()
-        if values.numel() >= _FEWEST_VALUES * values.shape[axis] > 0:
-            highest = values.amax([x for x in range(values.dim()) if x != axis])
-            shares[step.name] = (highest == 0).float().mean()
+        axis = axes[name] % len(shape)
+        if not math.prod(shape) >= _FEWEST_VALUES * shape[axis] > 0:
+            continue
+        stand_in = calls.log.stand_in_of(calls.tensors[name])
+        share = stand_in.dead_shares_by_axis.get(axis) if stand_in else None
+        if share is None and (values := calls.values(name)) is not None:
+            share = _dead_share(values, axis)
+        if share is not None:
+            shares[step.name] = torch.as_tensor(share)
     return dict(zip(shares, _fetched(list(shares.values())), strict=True))
+
+
+def dead_shares_by_axis(values: Any) -> dict[int, Any]:
+    """Return the share of dead units in a ReLU's result, for both axes that may hold the units."""
+    if values.dim() < 2 or not values.numel():
+        return {}
+    over_samples = values.detach().amax(0, keepdim=True)
+    shares = {axis: _dead_share(over_samples, axis) for axis in {1, values.dim() - 1}}
+    return {axis: x.item() if x.is_cpu else x for axis, x in shares.items()}
+
+
+def _dead_share(values: Any, axis: int) -> Any:
+    highest = values.amax([x for x in range(values.dim()) if x != axis])
+    return (highest == 0).float().mean()
 
 
 def _is_hidden(calls: Pass, name: str) -> bool:

@@ -8,7 +8,6 @@ model called ─► calls are logged ─► backward ─► before_update ─►
 
 import functools
 import math
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,10 +18,12 @@ from workbench.backends.torch.child.structures import tensors_in
 from workbench.base.errors import Stopped
 from workbench.diagnose.indices import DEVICE_ASSERT
 from workbench.experiments.watching import checks, measuring
+from workbench.experiments.watching.guard import Guard
 from workbench.experiments.watching.kinds import Kind
-from workbench.experiments.watching.log import MOST_ENTRIES, Log, Place, Visit
+from workbench.experiments.watching.log import Log, Place, Visit
 from workbench.experiments.watching.passes import Pass, is_plain
 from workbench.experiments.watching.places import users_place
+from workbench.experiments.watching.references import TensorReference
 from workbench.experiments.watching.state import State, Track, Update
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -31,6 +32,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 _LARGE_MODEL, _LONGEST_GAP, _LONGEST_GAP_IF_LARGE = 10**6, 200, 20
 _LOOKS, _MOST_WAYS = 2, 1000  # at each way of calling a model
 _MOST_BACKWARDS = 256
+_LONGEST_TURN = 5  # updates in a row, as a critic may make before its generator has one
 
 
 def _guarded(method: _Method) -> _Method:
@@ -51,6 +53,7 @@ class Observer:
         self.state, self.log = state, Log()
         self._checks = checks.all_for(state)
         self._spent: Log | None = None  # the last update's, for another that shares its backward
+        self._suspect: Log | None = None  # an earlier batch of this update, which brought a NaN
         self._losses: list[Any] = []  # of the backward passes whose gradients await an update
         self._last_losses: list[Any] = []
         self._unscaled: tuple[Any, Any] = None, None  # what a GradScaler last gave, and was given
@@ -58,6 +61,8 @@ class Observer:
         self._ways: Counter[tuple[Any, ...]] = Counter()
         self._update: Update | None = None  # that is under way
         self._samples: dict[int, tuple[Any, Any]] = {}
+        self._last_track: Track | None = None
+        self._streak = 0  # how many updates in a row that one has made
         self._dead: dict[str, float] = {}
         self._has_failed = False
 
@@ -104,15 +109,28 @@ class Observer:
                 if kind != "read" and kind != "write":
                     return
                 result = result if type(result) is float else None
-            if len(self.log.entries) > MOST_ENTRIES:
+            if self.log.is_too_long:
                 self._start_log()
-            if kind in ("kept", "loss") and context[2]:
-                self.log.kept.append(args if kind == "loss" else result)
-            elif kind == "alias" and self._losses and args[0].requires_grad and args[0].is_leaf:
+            log = self.log
+            log.add(function, args, kwargs, result, context)
+            if kind == "alias" and self._losses and args[0].requires_grad and args[0].is_leaf:
                 self._aliases[id(result)] = result, args[0]
-            self.log.add(function, args, kwargs, result, context)
+            elif kind == "loss" and context[2]:
+                log.pin(x for x in tensors_in(args) if not x.requires_grad)
+                log.pin(args[:1], only_if_small=True)
+            elif kind == "drawing" and kwargs.get("generator") is not None:
+                log.pin([result], only_if_small=True)
+            elif kind == "relu" and id(result) in log.stand_ins and self._is_inspection_due():
+                log.stand_ins[id(result)].dead_shares_by_axis = measuring.dead_shares_by_axis(
+                    result
+                )
         except Exception as error:
             self.note_failure(error)
+
+    def _is_inspection_due(self) -> bool:
+        tracks = self.state.tracks.values()
+        is_due = not tracks or any(x.count + 1 >= x.next_inspection for x in tracks)
+        return is_due and torch.is_grad_enabled()
 
     @_guarded
     def add_unseen(self, args: Any, kwargs: Any, result: Any, context: Any) -> None:
@@ -120,30 +138,48 @@ class Observer:
         given = tensors_in([args, kwargs])
         made = [x for x in tensors_in(result) if not any(x is y for y in given)]
         if made:
-            self.log.kept.append(made)
             self.log.add(None, [*given, *context[1].module.parameters()], {}, made, context)
+            self.log.pin(made, only_if_small=True)
 
     @_guarded
     def before_model(self, visit: Visit, caller: Any) -> None:
         if self._update:
             self._finish_by_hand()
         module, self._spent = visit.module, None
-        if self.log.has_had_enough_of(module, visit.place, visit.has_gradients):
+        if self.log.should_start_new_log(module, visit.place, visit.has_gradients):
+            if self.log.objectives and not self._suspect and self._has_brought_a_nan():
+                self._suspect = self.log
             # Of a long evaluation, the start is looked at, and the end, where the scores may be.
             is_sequel, self.log.is_sequel = self.log.is_novel or self.log.is_sequel, False
             self._start_log()
             self.log.is_sequel = is_sequel
-        self.log.models.append(visit)
+        self.log.add_model(visit)
         if module._parameters or module._modules:
             way = id(module), visit.place, visit.is_training, visit.has_gradients
             if self._ways[way] < _LOOKS and len(self._ways) < _MOST_WAYS:
                 self._ways[way] += 1
                 self.log.is_novel = True
                 self.state.models.add(module, caller)
+                self.state.running_statistics.look_for_norms(module)
+        if visit.has_gradients:
+            self.state.running_statistics.save(module)
+
+    def _has_brought_a_nan(self) -> bool:
+        """Say whether the gradients that have been accumulated so far are not all finite."""
+        norms, _ = measuring.norms_and_loss(self._leaves(self.log.entries), [])
+        return not math.isfinite(math.hypot(*filter(None, norms)))
 
     @_guarded
-    def after_inference(self, visit: Visit) -> None:
-        self._tell("after_inference", visit, functools.partial(self._pass_of, self.log))
+    def before_swap(self) -> None:
+        """Let go of the graphs, whose hold on a parameter would make a swap fail."""
+        self._finish_by_hand()
+        self._start_log()
+        self._suspect = None
+        self.state.running_statistics.forget()
+
+    @_guarded
+    def after_inference(self, visit: Visit, result: Any) -> None:
+        self._tell("after_inference", visit, result, functools.partial(self._pass_of, self.log))
 
     @_guarded
     def after_loading(self, result: Any, module: Any, weights: Any) -> None:
@@ -168,7 +204,7 @@ class Observer:
         """Losses that are still waiting are of a step that the GradScaler has skipped."""
         if self._losses:
             loss = measuring.norms_and_loss([], self._losses)[1]
-            self._losses = []
+            self._losses, self._suspect = [], None
             try:
                 self._tell("on_skipped_step", loss, functools.partial(self._pass_of, self.log))
             finally:
@@ -197,7 +233,7 @@ class Observer:
         """Of gradients that no update has used."""
         for _, place in log.objectives[-1:]:
             self._tell("on_discarded", self._leaves(log.entries[: log.backward_at][-2000:]), place)
-        self._losses, log.is_novel, log.is_sequel = [], False, False
+        self._losses, self._suspect, log.is_novel, log.is_sequel = [], None, False, False
         log.objectives.clear()
 
     def _leaves(self, entries: Any) -> list[Any]:
@@ -229,6 +265,9 @@ class Observer:
             return False
         if not is_write and weight is target and torch.is_grad_enabled():
             return False
+        optimised = (x for (_, is_by_hand), x in self.state.tracks.items() if not is_by_hand)
+        if any(id(weight) in track.members for track in optimised):
+            return False  # a clamp or a decay, beside its optimizer
         leaves = [x for x in self._leaves(self.log.entries) if x.grad is not None]
         if _is_parameter(weight):
             leaves = [x for x in leaves if _is_parameter(x)]
@@ -238,6 +277,27 @@ class Observer:
             return False
         self._begin_update(None, leaves, users_place())
         return True
+
+    @property
+    def guard(self) -> Guard | None:
+        """That of the update which is under way, if it has one."""
+        return self._update.guard if self._update else None
+
+    def check_write(self, function: Any, args: Any, kwargs: Any, is_replacement: bool) -> None:
+        """Stop an update by hand before this call, if the call would spoil a weight."""
+        try:
+            if guard := self.guard:
+                guard.check(function, args, kwargs, is_replacement)
+        except Stopped:
+            self.abandon_update()
+            raise
+
+    def abandon_update(self) -> None:
+        """Forget the update that is under way, which has been stopped half way."""
+        update, self._update = self._update, None
+        if update and not update.optimizer:  # which was counted when it began
+            self.state.steps -= 1
+            self.state.losses.pop()
 
     def _finish_by_hand(self) -> None:
         if self._update and not self._update.optimizer:
@@ -258,17 +318,35 @@ class Observer:
         log = self._spent if is_shared and self._spent else self.log
         losses, self._losses = self._last_losses if is_shared else self._losses, []
         norms, loss = measuring.norms_and_loss(parameters, losses, track.is_small)
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # a fused one unscales
+            factor = float(scale)
+            norms = [x and x / factor for x in norms]
         norm = math.hypot(*filter(None, norms))
+        suspect, self._suspect = self._suspect, None
+        explained = suspect if suspect and not math.isfinite(norm) else log
+        joined_loss = self._join_last_step(track, place, is_shared=bool(is_shared))
         track.count += 1
         places = [place for _, place in log.objectives]
         is_inspected = track.count >= track.next_inspection
-        make_pass = functools.partial(self._pass_of, log)
+        make_pass = functools.partial(self._pass_of, explained)
         update = Update(
-            track, optimizer, place, parameters, norms, norm, loss, places, make_pass, is_inspected
+            track,
+            optimizer,
+            place,
+            parameters,
+            norms,
+            norm,
+            loss,
+            places,
+            make_pass,
+            is_inspected,
+            track.last_step,
         )
+        update.joined_loss = joined_loss
         try:
             self._tell("on_update", update)
-            if is_inspected:
+            update.is_inspected &= not update.guard  # its gradients would say nothing
+            if update.is_inspected:
                 self._inspect(update)
         finally:
             if log is self.log:
@@ -278,6 +356,25 @@ class Observer:
         track.last_step, track.last_place = state.steps + 1, place
         if not optimizer:  # nothing tells when it ends
             self._count(update)
+
+    def _join_last_step(self, track: Track, place: Place, is_shared: bool) -> float:
+        """Reopen the last step if `track` takes turns with its optimizers, as in a GAN.
+
+        Return the loss that the step has had so far, unless `is_shared` says it is the same one.
+        """
+        state, last = self.state, self._last_track
+        if last is None or track is last:
+            self._last_track, self._streak = track, self._streak + 1
+            return 0.0
+        # The first update of a second training follows the last of the first.
+        is_in_loop = self._streak <= _LONGEST_TURN and (is_shared or place != last.last_place)
+        takes_turns = track.last_step < state.steps and (track.count or is_in_loop)
+        self._last_track, self._streak = track, 1
+        if not takes_turns:
+            return 0.0
+        state.steps -= 1
+        loss = state.losses.pop()
+        return 0.0 if is_shared else loss
 
     @_guarded
     def _inspect(self, update: Update) -> None:
@@ -300,12 +397,12 @@ class Observer:
         if key not in tracks or not (is_by_hand or tracks[key].first() is first):
             for dead in [key for key, x in tracks.items() if x.first() is None and not key[1]]:
                 del tracks[dead]
-            tracks[key] = Track(weakref.ref(first))
+            tracks[key] = Track(TensorReference(first))
         return tracks[key]
 
     def _count(self, update: Update) -> None:
         self.state.steps += 1
-        self.state.losses.append(update.loss)
+        self.state.losses.append(update.joined_loss + update.loss)
 
     @_guarded
     def after_update(self) -> None:
@@ -314,6 +411,10 @@ class Observer:
             return
         if update.optimizer:
             self._count(update)
+        self.state.running_statistics.forget()
+        if update.guard:
+            self._tell("after_update", update)
+            update.guard = None  # which holds the update in turn
         if update.is_inspected:
             update.changes, self._samples = measuring.changes_since(update, self._samples), {}
             measuring.add_to_history(self.state.history, self.state.steps - 1, update, self._dead)
@@ -338,6 +439,8 @@ class Observer:
         finally:
             self.log, self._spent, self._update, self._checks = Log(), None, None, {}
             self._losses, self._last_losses, self._aliases, self._samples = [], [], {}, {}
+            self._suspect = None
+            self.state.running_statistics.forget()
             self.state.batch, self.state.is_blowing_up = None, lambda _: None
 
 

@@ -192,13 +192,16 @@ def _fetched(state: State, row: int, count: int) -> tuple[Place, str] | None:
     parts = [x for x in tensors_in(batch) if is_plain(x) and x.shape[:1] == (count,)]
     if all(measuring.is_finite(x[row]) for x in parts):
         return None
-    item = f"It is item {indices[row]} of the {type(dataset).__name__}."
+    index = indices[row]
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    item = f"It is item {index} of the {type(dataset).__name__}."
     remedy = f"{item} Repair it, or leave it out."
     if not state.stops:  # fetching may change the Dataset, and so the training
         return (None, None), remedy
     log = Log()
     with contextlib.suppress(Exception):  # it is the user's code
-        sample = _logged(log, dataset, indices[row])
+        sample = _logged(log, dataset, index)
         calls = Pass(log, {})
         for tensor in (x for x in tensors_in(sample) if not measuring.is_finite(x)):
             if made := _prepared(calls, calls.name_of(tensor)):

@@ -41,30 +41,28 @@ class Pass:
         self._wanted = self._names_of_inputs()
         self._context = operators.Context(self.weights, self.shape, self.numbers)
         for at, fields in enumerate(log.entries):
-            self._add(Entry(*fields), at)
+            self._add(_as_logged(log, Entry(*fields)), at)
         self.objectives = [self.name_of(x) for x, _ in log.objectives]
 
     def add_failed(self) -> Step | None:
-        if not self.log.failed:
-            return None
-        entry = Entry(*self.log.failed)
-        kwargs = {key: self.log.as_logged(x) for key, x in entry.kwargs.items()}
-        return self._add(entry._replace(args=self.log.as_logged(entry.args), kwargs=kwargs), -1)
+        failed = self.log.failed
+        return self._add(_as_logged(self.log, Entry(*failed)), -1) if failed else None
 
     def _names_of_inputs(self) -> dict[int, str]:
         wanted: dict[int, str] = {}
         for visit in (x for x in self.log.models if id(x.module) in self.known):
-            args, kwargs = visit.arguments
+            args, kwargs = self.log.as_logged(visit.arguments)
             code = getattr(inspect.unwrap(visit.module.forward), "__code__", None)
             formals = code.co_varnames[1 : code.co_argcount] if code else ()
             given = {formals[at] if at < len(formals) else "input": x for at, x in enumerate(args)}
             for name, tensor in named_tensors(given | kwargs):
-                if tensor.grad_fn is None:
-                    wanted.setdefault(id(self.log.as_logged(tensor)), name)
+                is_computed = self.log.stand_in_of(tensor) and tensor.requires_grad
+                if tensor.grad_fn is None and not is_computed:
+                    wanted.setdefault(id(tensor), name)
         for entry in self.log.entries:
             if _is_a_loss(getattr(entry[0], "__name__", "")):
-                targets = [x for x in tensors_in(entry[1][1:2]) if not x.requires_grad]
-                wanted = {id(x): "target" for x in targets} | wanted
+                targets = tensors_in(self.log.as_logged(entry[1][1:2]))
+                wanted = {id(x): "target" for x in targets if not x.requires_grad} | wanted
         return wanted
 
     def name_of(self, tensor: Any, stem: str = "tensor") -> str:
@@ -158,7 +156,7 @@ class Pass:
 
     def inputs_of(self, visit: Visit) -> list[str]:
         """The values that a model's own calls first read its arguments as."""
-        given = {id(self.log.as_logged(x)) for x in tensors_in(visit.arguments)}
+        given = set(map(id, tensors_in(self.log.as_logged(visit.arguments))))
         found: dict[int, str] = {}
         for step in self.inside(visit):
             found = {key: x for key, x in self.operands[step.name].items() if key in given} | found
@@ -222,6 +220,11 @@ class Pass:
         return step
 
 
+def _as_logged(log: Log, entry: Entry) -> Entry:
+    args, kwargs, result = log.as_logged((entry.args, entry.kwargs, entry.result))
+    return entry._replace(args=args, kwargs=kwargs, result=result)
+
+
 def _is_layer(entry: Entry) -> bool:
     module = entry.visit and entry.visit.module
     if entry.function is None or isinstance(module, torch.nn.MultiheadAttention):
@@ -237,4 +240,10 @@ def is_plain(tensor: Any) -> bool:
     """Whether its values can be read, and without a word to another process."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
         return False
-    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized or is_freed(tensor))
+
+
+def is_freed(tensor: Any) -> bool:
+    """Say whether its storage has been taken from under it, as FSDP does. Reading it crashes."""
+    has_storage = tensor.layout == torch.strided and torch._C._has_storage(tensor)
+    return has_storage and not tensor.untyped_storage().nbytes() and bool(tensor.numel())

@@ -6,22 +6,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from workbench.backends.torch.child import context
 from workbench.backends.torch.child.reporting import array_of
 from workbench.backends.torch.snapshots import dtype_name
-from workbench.base import memory
 from workbench.diagnose import Finding, diagnose
 from workbench.engine import dtypes
 from workbench.experiments.watching.passes import Pass
 from workbench.experiments.watching.replaying import replay, steps_for
+from workbench.experiments.watching.spilling import Spill, Spilled, SpilledTensors
 from workbench.graph.parameters import freeze
 from workbench.record.failure import Failure
 from workbench.record.records import Record
 from workbench.record.sources import source_at
 from workbench.record.spec import RunSpec, Settings
-from workbench.record.statistics import checksum_of
 from workbench.record.steps import Step
-from workbench.record.store import Key, TensorStore
+from workbench.record.store import Key, TensorKind, TensorStore
 from workbench.record.summary import Summary, summarize
 from workbench.record.tape import Tape
 
@@ -35,13 +36,22 @@ def record_of(
 ) -> Record:
     """Of the calls that lead to these values. With `backward`, the one value is the loss."""
     steps = steps_for(calls, ends, keeps_data)
-    start, made = time.perf_counter(), replay(calls, steps, has_gradients=backward)
+    start, made = time.perf_counter(), replay(calls, steps, has_gradients=backward, ends=ends)
     if backward and ends[0] in made.live:
         made.backward(made.live[ends[0]])
+    made.live.clear()
+    for name in (x for x in ends if x not in made.values and calls.values(x) is not None):
+        made.values.add(name, calls.values(name))
     computed = {name for step in steps for name in step.outputs}
-    entering = {name: x for name, x in made.values.items() if name not in computed}
-    entering |= {x: y for x in ends if x not in made.values and (y := calls.values(x)) is not None}
-    given = {name: freeze(_array(x, in_own_type=True)) for name, x in entering.items()}
+    arrays, summaries = _arrays_of({"value": made.values, "gradient": made.gradients}, made.spill)
+    entering = [name for name in made.values if name not in computed]
+    given_summaries = {name: summaries.pop(("value", name)) for name in entering}
+    given = {
+        name: freeze(arrays.pop(("value", name)).astype(given_summaries[name].dtype, copy=False))
+        for name in entering
+    }
+    store = TensorStore()
+    store.keep(arrays)
     known = [*steps, failed[0]] if failed else steps
     numbers = {
         name: freeze(np.array(calls.numbers[name], np.float64))
@@ -64,9 +74,6 @@ def record_of(
     visits = (calls.entries[step.name].visit for step in steps)
     is_training = any(visit.is_training for visit in visits if visit)
     settings = Settings(backend="torch", training=is_training, backward=backward)
-    tensors: dict[Key, Any] = {("value", x): made.values[x] for x in made.values if x in computed}
-    tensors |= {("gradient", name): x for name, x in made.gradients.items()}
-    summaries, store = _stored(tensors)
     return Record(
         spec=RunSpec(tape, {name: x for name, x in given.items() if name not in weights}, settings),
         status="error" if failed else "ok",
@@ -86,26 +93,31 @@ def record_of(
         failed_to_start=False,
         tape=tape,
         sources=tape.sources,
+        _given_summaries=given_summaries,
     )
 
 
-def _array(tensor: Any, in_own_type: bool = False) -> Any:
-    array = array_of(tensor)
-    return np.array(array, dtypes.lookup(dtype_name(tensor)) if in_own_type else None)
-
-
-def _stored(tensors: Mapping[Key, Any]) -> tuple[dict[Key, Summary], TensorStore]:
-    summaries, kept, store, room = {}, {}, TensorStore(), memory.recording_budget()
-    for key, tensor in tensors.items():
-        array = _array(tensor)
-        dtype = np.dtype(dtypes.lookup(dtype_name(tensor)) or array.dtype)
-        summaries[key] = replace(summarize(array), dtype=dtype)
-        if array.nbytes <= room:
-            kept[key], room = freeze(array), room - array.nbytes
+def _arrays_of(
+    tensors: Mapping[TensorKind, SpilledTensors], spill: Spill
+) -> tuple[dict[Key, Any], dict[Key, Summary]]:
+    """Return `tensors` as arrays, with their summaries. The large ones stay in a file."""
+    tokens, summaries = {}, {}
+    for kind, named in tensors.items():
+        for name, token in named.tokens.items():
+            array = array_of(tensor := named[name])
+            dtype = np.dtype(dtypes.lookup(dtype_name(tensor)) or array.dtype)
+            summaries[kind, name] = replace(summarize(array), dtype=dtype)
+            is_as_spilled = isinstance(token, Spilled) and array.dtype == dtype
+            tokens[kind, name] = token if is_as_spilled else spill.put(torch.tensor(array), False)
+    file, arrays = spill.mapped(), {}
+    for key, token in tokens.items():
+        if isinstance(token, Spilled):
+            arrays[key] = np.ndarray(
+                token.shape, context.dtype_name(token.dtype), file, token.start
+            )
         else:
-            store.checksums[key], store.was_dropped = checksum_of(array), True
-    store.keep(kept)
-    return summaries, store
+            arrays[key] = freeze(token.numpy())
+    return arrays, summaries
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from workbench.backends.torch.child.structures import tensors_in
 from workbench.experiments.watching import device_state
-from workbench.experiments.watching.passes import Pass
+from workbench.experiments.watching.passes import Pass, is_freed, is_plain
+from workbench.experiments.watching.spilling import Spill, SpilledTensors
 from workbench.record.steps import Step
 
 
@@ -19,26 +19,41 @@ class CannotReplay(Exception):
     """A value is needed that was neither kept nor can be computed again."""
 
 
-@dataclass
 class Replay:
-    live: dict[str, Any] = field(default_factory=dict)  # with their graph
-    values: dict[str, Any] = field(default_factory=dict)  # as they were when they were made
-    gradients: dict[str, Any] = field(default_factory=dict)
+    """What some calls gave when they were made again. Large values wait in a file."""
 
-    def backward(self, objective: Any) -> dict[str, Any]:
-        """Returns the gradients of this objective alone."""
-        self.gradients.clear()
+    def __init__(self, wanted: Collection[str] | None) -> None:
+        self.spill, self._wanted = Spill(), wanted
+        self.live: dict[str, Any] = {}  # with their graph, until their last use
+        self.values = SpilledTensors(self.spill)  # as they were when they were made
+        self._gradients = [SpilledTensors(self.spill)]  # of the last backward pass
+
+    @property
+    def gradients(self) -> SpilledTensors:
+        return self._gradients[0]
+
+    def backward(self, objective: Any) -> SpilledTensors:
+        """Return the gradients of this `objective` alone."""
+        self._gradients[0] = SpilledTensors(self.spill)
         if objective.requires_grad:
             with torch.enable_grad():
                 objective.sum().backward(retain_graph=True)
-        return dict(self.gradients)
+        return self.gradients
 
     def keep(self, name: str, tensor: Any, may_change: bool) -> None:
         self.live[name] = tensor
-        self.values[name] = tensor.detach().clone() if may_change else tensor.detach()
+        if tensor.requires_grad and tensor.is_leaf:
+            tensor.register_post_accumulate_grad_hook(_drop_gradient)
+        if self._wanted is not None and name not in self._wanted:
+            return
+        self.values.add(name, tensor, may_change)
         if tensor.requires_grad:
-            gradients = self.gradients
-            tensor.register_hook(lambda x: None if x is None else gradients.update({name: x}))
+            latest = self._gradients  # and not `self`, which the graph would then keep alive
+            tensor.register_hook(lambda x: None if x is None else latest[0].add(name, x))
+
+
+def _drop_gradient(leaf: Any) -> None:
+    leaf.grad = None
 
 
 def steps_for(calls: Pass, ends: Sequence[str], keeps_data: bool = False) -> list[Step]:
@@ -51,16 +66,19 @@ def steps_for(calls: Pass, ends: Sequence[str], keeps_data: bool = False) -> lis
             continue
         entry = calls.entries[step.name]
         is_data = not (keeps_data or entry.visit or step.activation in calls.modelled)
-        is_given = entry.function is None or _is_drawn(step) or _changes_a_leaf(calls, step)
-        if is_given or (is_data and all(calls.values(x) is not None for x in step.outputs)):
+        is_given = entry.function is None or _has_a_generator(step) or _changes_a_leaf(calls, step)
+        is_at_hand = is_data or step.traits.is_random
+        if is_given or (is_at_hand and all(calls.values(x) is not None for x in step.outputs)):
+            continue
+        if step.traits.is_random and not entry.random_state:  # its draws are gone for good
             continue
         needed.update(calls.operands[step.name].values())
         found.append(step)
     return found[::-1]
 
 
-def _is_drawn(step: Step) -> bool:
-    return step.traits.is_random or step.calls[0].keywords.get("generator") is not None
+def _has_a_generator(step: Step) -> bool:
+    return step.calls[0].keywords.get("generator") is not None
 
 
 def _changes_a_leaf(calls: Pass, step: Step) -> bool:
@@ -81,26 +99,42 @@ def replay(
     changed: Mapping[str, Any] | None = None,
     has_gradients: bool = True,
     is_skipped: Callable[[Step], bool] | None = None,
+    wanted: Collection[str] | None = None,
+    ends: Collection[str] = (),
 ) -> Replay:
-    """`changed` has other values for what enters. A skipped step hands its first operand on."""
-    made, changed = Replay(), changed or {}
+    """Make the calls of `steps` again, and free each value after its last use.
+
+    changed: other values for what enters.
+    is_skipped: says which steps only hand their first operand on.
+    wanted: the values to keep, with their gradients. None stands for all.
+    ends: the values to leave in `live`, for a backward pass.
+    """
+    made, changed = Replay(wanted), changed or {}
+    last_uses = {name: step.name for step in steps for name in calls.operands[step.name].values()}
+    weights = {x.untyped_storage()._cdata for x in calls.weights.values() if is_plain(x)}
+    spill = made.spill
+
+    def pack(tensor: Any) -> Any:
+        is_held_anyway = not is_plain(tensor) or tensor.untyped_storage()._cdata in weights
+        return tensor.detach() if is_held_anyway else spill.put(tensor)
+
     has_writes = any(step.calls[0].is_in_place for step in steps)
 
     def operand(name: str) -> Any:
         if name not in made.live:
             logged = calls.tensors[name]
             given = changed.get(name, calls.log.real(logged))
-            if given is None:
+            if given is None or is_freed(given):
                 raise CannotReplay(name)
             is_safe = isinstance(given, torch.nn.Parameter) and name not in calls.overwritten
             leaf = given.detach() if is_safe else given.detach().clone()
             if has_gradients and changed.get(name, logged).requires_grad:
                 with torch.enable_grad():
                     leaf = leaf.requires_grad_() if is_safe else leaf.requires_grad_().clone()
-            made.keep(name, leaf, has_writes and not is_safe)
+            made.keep(name, leaf, has_writes or is_safe)
         return made.live[name]
 
-    with _apart():
+    with _apart(), torch.autograd.graph.saved_tensors_hooks(pack, spill.get):
         for step in steps:
             entry, names = calls.entries[step.name], calls.operands[step.name]
             given = entry.args, entry.kwargs
@@ -122,7 +156,19 @@ def replay(
             results = tensors_in(args[0] if result is None else result)
             for name, tensor in zip(step.outputs, results, strict=False):
                 made.keep(name, tensor, has_writes)
+            for name in (x for x in names.values() if last_uses[x] == step.name and x not in ends):
+                made.live.pop(name, None)
     return made
+
+
+def values_of(calls: Pass, name: str) -> Any:
+    """Return the value `name`, by making its calls again if it has been freed, or else None."""
+    if (values := calls.values(name)) is not None or name not in calls.producers:
+        return values
+    try:
+        return replay(calls, steps_for(calls, [name]), None, False, wanted=[name]).values.get(name)
+    except CannotReplay:
+        return None
 
 
 @contextlib.contextmanager

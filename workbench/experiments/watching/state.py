@@ -1,12 +1,11 @@
 """What is known of a watched training so far. Checks read it, and report to it."""
 
 import os
-import weakref
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,9 +13,14 @@ from workbench.diagnose.findings import Finding, Severity
 from workbench.experiments.watching.log import Place
 from workbench.experiments.watching.models import Models
 from workbench.experiments.watching.passes import Pass
+from workbench.experiments.watching.references import TensorReference
+from workbench.experiments.watching.running_statistics import RunningStatistics
 from workbench.record.history import History
 from workbench.record.records import Record
 from workbench.record.sources import Source, source_at
+
+if TYPE_CHECKING:
+    from workbench.experiments.watching.guard import Guard
 
 _MOST_FINDINGS, _RECENT_STEPS = 100, 20
 # These say nothing about why a training goes badly.
@@ -27,8 +31,9 @@ _ABOUT_EVALUATION = ("evaluation", "not_loaded", "replicas")
 class Track:
     """The updates of one set of parameters, by an optimizer or by hand."""
 
-    first: weakref.ref[Any]  # parameter
+    first: TensorReference  # parameter
     members: set[int] = field(default_factory=set)  # their ids, as of the last inspection
+    unbounded: set[int] = field(default_factory=set)  # those that began with an Inf, on purpose
     is_small: bool = False  # and in float32 on the CPU
     count: int = 0
     last_step: int = 0
@@ -50,6 +55,9 @@ class Update:
     backward_places: list[Place]  # since the update before, or before that if they share one
     make_pass: Callable[[], Pass]
     is_inspected: bool
+    earlier_step: int  # of the last update of these parameters, or 0
+    joined_loss: float = 0.0  # of the other optimizers' updates in the same step
+    guard: "Guard | None" = None  # if its gradients are not finite, and it may yet clean them
     # By a parameter's index, after an inspected update.
     changes: dict[int, "Change"] = field(default_factory=dict)
 
@@ -79,7 +87,7 @@ class Change:
 class State:
     def __init__(self, stops: bool) -> None:
         self.stops = stops
-        self.models = Models()
+        self.models, self.running_statistics = Models(), RunningStatistics()
         self.tracks: dict[tuple[int, bool], Track] = {}
         self.steps = 0  # that have been made
         self.losses = array("d")

@@ -5,9 +5,11 @@ A check is a class that takes the State, and has a method for each of these even
     on_backward(place)                    before a backward pass
     on_update(update)                     before every update, so it must be quick
     inspect(update, dead_shares)          before a few of them
-    inspect_result(update)                after those
+    after_update(update)                  after one whose gradients were not finite
+    inspect_result(update)                after the inspected ones
     on_pass(calls)                        when a model has been called in a new way
-    after_inference(visit, make_pass)     after a model has run without gradients
+    after_inference(visit, result, make_pass)
+                                          after a model has run without gradients
     after_loading(module, weights, result, place)
     after_scaling(scaler)
     on_clipping(place)

@@ -1,6 +1,5 @@
 """Each gradient is applied once: it is not carried into the next update, and not thrown away."""
 
-import weakref
 from collections import Counter
 from typing import Any
 
@@ -10,6 +9,7 @@ from workbench.base.wording import quoted
 from workbench.experiments.watching import measuring, optimizers
 from workbench.experiments.watching.log import Place
 from workbench.experiments.watching.passes import is_plain
+from workbench.experiments.watching.references import TensorReference
 from workbench.experiments.watching.state import State, Track, Update, at
 
 _MOST_WASTED = 20  # backward passes, after which a training without updates is told so
@@ -19,17 +19,17 @@ class Clearing:
     def __init__(self, state: State) -> None:
         self._state = state
         # The parameters whose gradients the last update used, and that have not been seen cleared.
-        self._stale: dict[Track, list[weakref.ref[Any]]] = {}
+        self._stale: dict[Track, list[TensorReference]] = {}
         self._added_at: dict[Track, Place] = {}
         self._wasted: Counter[Place] = Counter()
-        self._waster: tuple[list[weakref.ref[Any]], list[Any]] | None = None
+        self._waster: tuple[list[TensorReference], list[Any]] | None = None
         self._backwards = 0
         self._owner = ""  # the kind of optimizer that should have applied them
 
     def inspect_result(self, update: Update) -> None:
         used = zip(update.parameters, update.norms, strict=True)
         self._stale = {x: y for x, y in self._stale.items() if x in self._state.tracks.values()}
-        self._stale[update.track] = [weakref.ref(x) for x, norm in used if norm]
+        self._stale[update.track] = [TensorReference(x) for x, norm in used if norm]
         self._added_at.pop(update.track, None)
 
     def on_backward(self, place: Place) -> None:
@@ -67,12 +67,14 @@ class Clearing:
 
     def on_discarded(self, leaves: list[Any], place: Place) -> None:
         weights = [x for x in leaves if isinstance(x, torch.nn.Parameter)]
+        if not all(map(is_plain, weights)):
+            return
         if self._state.steps or not weights or len(weights) < len(leaves):
             return  # some other use of gradients, such as an attack or a saliency map
         self._wasted[place] += 1
         if not self._waster:
             samples = [measuring.sample_of(x) for x in weights[-4:]]
-            self._waster = [weakref.ref(x) for x in weights[-4:]], samples
+            self._waster = [TensorReference(x) for x in weights[-4:]], samples
         if self._wasted[place] == 2:
             self._find_owner(weights)
         if self._wasted[place] == _MOST_WASTED:

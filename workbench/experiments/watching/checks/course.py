@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from workbench.experiments.training import divergence, dying
 from workbench.experiments.watching import origins
 from workbench.experiments.watching.log import Place
-from workbench.experiments.watching.measuring import in_float64
+from workbench.experiments.watching.measuring import in_float64, local_part
 from workbench.experiments.watching.passes import Pass
 from workbench.experiments.watching.recording import findings_of
 from workbench.experiments.watching.state import State, Track, Update, at
@@ -135,7 +135,9 @@ class Course:
         course = self._courses.get(update.track)
         if not course or not course.first:
             return None
-        is_huge = any(x.detach().abs().max() > 1e6 for x in update.parameters if x.numel())
+        weights = (x for x in update.parameters if id(x) not in update.track.unbounded)
+        bounded = (local_part(x.detach()) for x in weights)
+        is_huge = any(max(-x.min(), x.max()) > 1e6 for x in bounded if x.numel())
         if not (course.monitor.is_blowing_up or course.exploded_at or is_huge):
             return None
         cause, advice = self._advice(course)

@@ -33,7 +33,7 @@ class Cuts:
     def _is_explained_as_a_whole(self, update: Update) -> bool:
         state, calls, kind = self._state, update.calls, type(update.optimizer).__name__
         if any(x.grad is not None and type(x.grad).__name__ != "Tensor" for x in update.parameters):
-            return True  # they are sharded, and cannot be measured
+            return True  # they are sharded, and this process has only a part of each
         own = [name for name, x in calls.weights.items() if id(x) in update.track.members]
         if not update.backward_places and update.track.count == _PATIENCE:
             if state.has_rivals or any(x.grad is not None for x in update.parameters):

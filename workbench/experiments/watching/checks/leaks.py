@@ -4,6 +4,7 @@ Each is suspected from the calls' shapes, and then confirmed by making those cal
 """
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,7 +46,14 @@ class Leaks:
             if x is not None and name not in calls.modelled and x.is_floating_point()
         }
         # Batch statistics tie all samples together, and are meant to.
-        made = replay(calls, steps, changed, is_skipped=lambda x: x.label == "batch_norm")
+        made = replay(
+            calls,
+            steps,
+            changed,
+            is_skipped=lambda x: x.label == "batch_norm",
+            wanted={name for x in suspects for name in (x.activation, x.reads[0])},
+            ends=[scores],
+        )
         # Whichever axis the samples lie on, these two scores are of different ones.
         with torch.enable_grad():
             ends = made.live[scores].flatten()[[0, -1]].unbind()
@@ -132,7 +140,7 @@ def _may_mix(calls: Pass, step: Step) -> bool:
     return bool((step.traits.attends or step.traits.recurs) and is_time_first and is_batch)
 
 
-def _overlap(first: dict[str, Any], last: dict[str, Any], name: str) -> bool:
+def _overlap(first: Mapping[str, Any], last: Mapping[str, Any], name: str) -> bool:
     return name in first and name in last and bool(((first[name] != 0) & (last[name] != 0)).any())
 
 
@@ -166,7 +174,11 @@ def _first_to_see_ahead(calls: Pass, lookup: Step, scores: str, ids: Any, axis: 
     later = other.narrow(axis, half, length - half)
     later.copy_((later + 1) % rows)
     steps = [x for x in steps if lookup.reads[0] not in x.outputs]
-    before, after = (replay(calls, steps, {lookup.reads[0]: x}, False).values for x in (ids, other))
+    wanted = {scores, *(x.activation for x in steps if _may_see_ahead(x))}
+    before, after = (
+        replay(calls, steps, {lookup.reads[0]: x}, False, wanted=wanted).values
+        for x in (ids, other)
+    )
 
     def has_spread(name: str, axis: int) -> bool:
         """Whether more of its vectors have changed than belong to the changed positions."""

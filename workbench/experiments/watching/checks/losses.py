@@ -114,12 +114,13 @@ def _of_a_loss(calls: Pass, step: Step) -> Iterator[Fault]:
         return
     given, wanted = step.operands[0].name, step.operands[1].name
     scores, target = calls.values(given), calls.values(wanted)
+    scores = calls.tensors.get(given) if scores is None else scores  # a stand-in has their shape
     if scores is None or target is None or not scores.numel() or not target.numel():
         return
     if "entropy" in step.label and calls.needs_gradient(wanted) and given not in calls.modelled:
         symptom = f"{step.label} gets the targets first and the predictions second."
         yield step, step.name, symptom, "It is not symmetric. Swap its two arguments."
-    if step.label in _WANT_LOGARITHMS:
+    if step.label in _WANT_LOGARITHMS and not scores.is_meta:
         yield from _not_logarithms(calls, step, scores)
     if target.is_floating_point() and wanted not in calls.modelled:
         yield from _odd_targets(calls, step, scores, target)

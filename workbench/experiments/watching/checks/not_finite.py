@@ -1,6 +1,7 @@
 """The first NaN or Inf that matters: in the loss, a gradient, a weight or a model's result."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from workbench.backends.torch.snapshots import dtype_name
 from workbench.base.errors import Stopped
 from workbench.diagnose import Finding
 from workbench.experiments.watching import measuring, origins
+from workbench.experiments.watching.guard import Guard, is_predictable
 from workbench.experiments.watching.log import Visit
 from workbench.experiments.watching.passes import Pass, is_plain
 from workbench.experiments.watching.state import State, Update
@@ -25,13 +27,43 @@ class NotFinite:
 
     def on_update(self, update: Update) -> None:
         has_bad_loss = update.backward_places and not math.isfinite(update.loss)
+        if update.track.count == 1 and math.isfinite(update.norm):
+            update.track.unbounded = set(map(id, measuring.not_finite_among(update.parameters)))
         if self._is_spoiled or (math.isfinite(update.norm) and not has_bad_loss):
             return
         if math.isfinite(update.norm):
             self._report_loss(update.loss, update.make_pass)
-            return
-        self._is_spoiled = True
-        self._stop(self._spoiled_weights(update) or self._report_gradients(update))
+        elif is_predictable(update.optimizer) or _spoiled_parameter(update) is not None:
+            self._on_spoiling(update)
+        else:
+            on_spoiling = functools.partial(self._on_spoiling, update)
+            update.guard = Guard(update.parameters, update.optimizer, on_spoiling)
+
+    def _on_spoiling(self, update: Update) -> None:
+        """Stop `update`, whether or not the cause of its NaN can be found."""
+        state, self._is_spoiled = self._state, True
+        if state.stops:
+            state.running_statistics.put_back()
+        try:
+            finding = self._spoiled_weights(update) or self._report_gradients(update)
+        except Exception as error:  # above all, memory may run out
+            symptom = "the gradients are NaN or infinite."
+            advice = f"Looking for the cause failed ({type(error).__name__}: {str(error)[:200]})."
+            place = update.backward_places[-1] if update.backward_places else update.place
+            finding = state.report(
+                "nan_gradient", place, "backward", symptom, advice, severity="error"
+            )
+        self._stop(finding)
+
+    def after_update(self, update: Update) -> None:
+        if update.guard and not update.guard.has_fired:
+            symptom = "some gradients were NaN or infinite, but they did not reach the weights."
+            advice = "To see where they come from, give the model and such a batch to wb.run."
+            place = update.backward_places[-1] if update.backward_places else update.place
+            step = self._state.steps
+            self._state.report(
+                "cleaned", place, "cleaned", symptom, advice, severity="info", step=step
+            )
 
     def _stop(self, finding: Finding) -> None:
         if self._state.stops:
@@ -58,10 +90,9 @@ class NotFinite:
 
     def _spoiled_weights(self, update: Update) -> Finding | None:
         """By the update before, whose gradients were finite."""
-        spoiled = [x for x in update.parameters if not measuring.is_finite(x)]
-        if not spoiled or not update.track.last_step:
+        if (spoiled := _spoiled_parameter(update)) is None:
             return None
-        return self._report_update(update, spoiled[0], update.track.last_step, "made")
+        return self._report_update(update, spoiled, update.earlier_step, "made")
 
     def _report_update(self, update: Update, parameter: Any, step: int, verb: str) -> Finding:
         name, group = update.name(parameter), _group_of(update, parameter)
@@ -105,7 +136,9 @@ class NotFinite:
     def inspect_result(self, update: Update) -> None:
         for index, change in update.changes.items():
             parameter = update.parameters[index]
-            if math.isnan(change.size) and not (self._is_spoiled or measuring.is_finite(parameter)):
+            if not math.isfinite(change.size) and not (
+                self._is_spoiled or measuring.is_finite(parameter)
+            ):
                 self._is_spoiled = True
                 self._stop(self._report_update(update, parameter, self._state.steps, "made"))
 
@@ -121,10 +154,10 @@ class NotFinite:
             symptom = f"the loss is {_word(loss)}."
             origins.of_step(self._state, make_pass(), symptom, False).reported_to(self._state)
 
-    def after_inference(self, visit: Visit, make_pass: Callable[[], Pass]) -> None:
+    def after_inference(self, visit: Visit, returned: Any, make_pass: Callable[[], Pass]) -> None:
         if self._is_spoiled or "result" in self._has_explained:
             return
-        for result in tensors_in(visit.result)[:1]:
+        for result in tensors_in(returned)[:1]:
             # Each look would make the training wait for a GPU.
             is_readable = is_plain(result) and result.is_cpu and result.is_floating_point()
             if is_readable and math.isnan(result.sum()) and torch.isnan(result).any():
@@ -133,6 +166,15 @@ class NotFinite:
                 calls = make_pass()
                 origin = origins.of_value(self._state, calls, calls.name_of(result), symptom)
                 origin.reported_to(self._state, max(self._state.steps, 1))
+
+
+def _spoiled_parameter(update: Update) -> Any:
+    """Return a parameter that an earlier update has made NaN or infinite, or None."""
+    for parameter in update.parameters if update.earlier_step else ():
+        is_meant = id(parameter) in update.track.unbounded and not parameter.isnan().any()
+        if not is_meant and not measuring.is_finite(parameter):
+            return parameter
+    return None
 
 
 def _word(number: float) -> str:

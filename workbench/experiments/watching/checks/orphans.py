@@ -1,6 +1,5 @@
 """Every parameter that gets a gradient is updated by something, unless it is plainly left out."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from workbench.experiments.watching import measuring, optimizers
 from workbench.experiments.watching.checks.cuts import with_gradient
 from workbench.experiments.watching.log import Place, Visit
 from workbench.experiments.watching.passes import Pass, is_plain
+from workbench.experiments.watching.references import TensorReference
 from workbench.experiments.watching.state import State, Update
 
 _JUDGED_AT = 3  # updates
@@ -19,8 +19,8 @@ _LONG_WAIT = 10  # steps, within which a second optimizer should have had a turn
 class Orphans:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._samples: dict[int, tuple[weakref.ref[Any], Any]] = {}  # as they were, by id
-        self._waiting: tuple[list[weakref.ref[Any]], list[str], str, Place] | None = None
+        self._samples: dict[int, tuple[TensorReference, Any]] = {}  # as they were, by id
+        self._waiting: tuple[list[TensorReference], list[str], str, Place] | None = None
 
     def inspect(self, update: Update, dead: dict[str, float]) -> None:
         if not update.optimizer or update.track.count > _JUDGED_AT:
@@ -31,7 +31,7 @@ class Orphans:
         orphans = {name: x for name, x in learning.items() if id(x) not in held}
         earlier, self._samples = (
             self._samples,
-            {id(x): (weakref.ref(x), measuring.sample_of(x)) for x in orphans.values()},
+            {id(x): (TensorReference(x), measuring.sample_of(x)) for x in orphans.values()},
         )
         if update.track.count < _JUDGED_AT:
             return
@@ -56,7 +56,7 @@ class Orphans:
         hidden = [name for name in stuck if _is_unregistered(calls, name)]
         names = hidden or list(stuck)
         if owner := optimizers.holding(stuck[name] for name in names):
-            references = [weakref.ref(stuck[name]) for name in names]
+            references = [TensorReference(stuck[name]) for name in names]
             self._waiting = references, names, type(owner).__name__, update.backward_places[-1]
         elif hidden:
             self._report_hidden(calls, hidden[0])

@@ -1,5 +1,6 @@
 """A value keeps its meaning in the type that holds it."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from workbench.backends.torch.snapshots import dtype_name
 from workbench.experiments.watching.measuring import in_float64
 from workbench.experiments.watching.passes import Pass
+from workbench.experiments.watching.replaying import values_of
 from workbench.experiments.watching.state import State, Update
 from workbench.record.steps import Step
 
@@ -23,11 +25,11 @@ class Precision:
         for step in calls.training_steps:
             if step.label != "arange" and not step.traits.casts:
                 continue
-            result = calls.values(step.activation)
             is_data = step.activation not in calls.modelled or step.label == "arange"
-            if result is None or not 1 < result.numel() <= _MOST_VALUES or not is_data:
+            is_small = 1 < math.prod(calls.shape(step.activation)) <= _MOST_VALUES
+            if not is_data or not is_small or (result := values_of(calls, step.activation)) is None:
                 continue
-            given = calls.values(step.reads[0]) if step.reads else None
+            given = values_of(calls, step.reads[0]) if step.reads else None
             if step.label == "arange":
                 self._compare(step, result.numel(), result)
             elif given is None or given.dtype == result.dtype:

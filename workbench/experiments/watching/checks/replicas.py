@@ -5,15 +5,18 @@ one's. No collective is used, since that would hang if one process were a step b
 """
 
 import contextlib
+import gc
 import itertools
 import json
 import math
 import time
 import weakref
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from workbench.experiments.watching import measuring
 from workbench.experiments.watching.log import Place
@@ -41,12 +44,14 @@ class Replicas:
         self._new_tracks = itertools.count()
         self._waiting: list[_Fingerprint] = []
         self._apart_since: int | None = None
+        self._is_promised = self._has_reported = False
 
     def inspect_result(self, update: Update) -> None:
-        if not _is_shared() or self._state.has_reported("replicas"):
+        if not _is_shared() or self._has_reported:
             return
         if update.track not in self._tracks:
             self._tracks[update.track] = next(self._new_tracks)
+            self._is_promised |= _is_kept_equal(update.parameters)
         key = f"workbench/{self._number}/{self._tracks[update.track]}/{update.track.count}"
         own = _Fingerprint(key, self._state.steps, update.place, {})
         for parameter in update.parameters[:: -(-len(update.parameters) // _MOST_PARAMETERS)]:
@@ -85,9 +90,20 @@ class Replicas:
                     "not its .module, and make the last backward() of each step outside no_sync(). "
                     "Every rank must also start from the same weights and use the same rate."
                 )
-                step = self._apart_since
+                if not self._is_promised:
+                    advice = (
+                        "That is right for an ensemble or for local SGD. Otherwise wrap the model "
+                        "in DistributedDataParallel, which averages the gradients."
+                    )
+                self._has_reported = True
                 self._state.report(
-                    "replicas", own.place, name.strip('"'), symptom, advice, step=step
+                    "replicas",
+                    own.place,
+                    name.strip('"'),
+                    symptom,
+                    advice,
+                    severity="warning" if self._is_promised else "info",
+                    step=self._apart_since,
                 )
             self._apart_since = (self._apart_since or own.step) if apart else None
 
@@ -99,6 +115,14 @@ class Replicas:
             ):
                 self._compare()
                 time.sleep(0.01)
+
+
+def _is_kept_equal(parameters: list[Any]) -> bool:
+    """Say whether a DistributedDataParallel with the usual averaging holds these `parameters`."""
+    wanted = set(map(id, parameters))
+    wrappers = (x for x in gc.get_objects() if DistributedDataParallel in type(x).__mro__)
+    holders = [x for x in wrappers if not wanted.isdisjoint(map(id, x.parameters()))]
+    return any("localSGD" not in str(getattr(x, "_comm_hooks", "")) for x in holders)
 
 
 def _is_shared() -> bool:
