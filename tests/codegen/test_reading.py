@@ -188,6 +188,14 @@ CELLS = {
         "import enum\nMode = enum.Enum('Mode', 'ON OFF')\ncfg = {'on': Mode.ON, 'k': 'sk-hunter2'}",
         "print(cfg['on'] is Mode.ON, cfg['on'].value)",
     ),
+    "an enumeration's other members": (
+        """
+        import enum
+        class Key(str, enum.Enum): SIZE = WIDTH = 'size'; DEPTH = 'depth'; API = 'sk-hunter2'
+        key = Key.DEPTH""",
+        "print(Key.WIDTH.value, key, key == 'depth', key is type(key).DEPTH, isinstance(key, Key))",
+    ),
+    "a docstring": ("def f():\n    'sk-hunter2'\n    return 3", "print(f())"),
     "modules of PyTorch": (
         """
         import torch
@@ -241,6 +249,11 @@ INDIRECT_READS = [
     "@dataclasses.dataclass\nclass A:\n    n: int\n    c: object\nprint(A(0, cfg).c.api_key)",
     "import asyncio\nasync def f(): return cfg\nprint(asyncio.run(f()).api_key)",
     "print((None or cfg).api_key, (c := table)['size'], c['key'])",
+    "print([x.value for x in Key])",
+    "print(Key['B'].value, Key('a'))",
+    "print([x.value for x in key.__class__])",
+    "print([x.value for x in type(key)])",
+    "print(documented.__doc__)",
     "print(table == {'size': 3, 'key': 'sk-hunter2'}, 'sk-hunter2' in rows)",
 ]
 
@@ -288,12 +301,34 @@ def test_reads_are_followed_through_functions_and_classes(cell, script, monkeypa
 @pytest.mark.parametrize("script", INDIRECT_READS)
 def test_a_part_that_is_read_in_a_roundabout_way_is_carried(script):
     others = "table, rows = {'size': 3, 'key': 'sk-hunter2'}, [1, 'sk-hunter2']"
+    others += "\nimport enum\nKey = enum.Enum('Key', {'A': 'a', 'B': 'sk-hunter2'})\nkey = Key.A"
+    others += "\ndef documented(): 'sk-hunter2'"
     assert SECRET in carried_source(f"{OBJECTS['SimpleNamespace']}\n{others}", script)
+
+
+UNUSED_TEXT = [
+    "TOKEN = os.environ.get('TOKEN', 'sk-hunter2')",
+    "TOKEN = (os.getenv('TOKEN') or 'sk-hunter2').strip()",
+    "PW = 'sk-hunter2'\nURL = f'postgres://bob:{PW!s:>3}@{os.environ[\"PATH\"]}:{SIZE}'",
+    "HEADERS = {'a': 'Bearer ' + 'sk-hunter2', 'b': '%s:%s' % ('bob', 'sk-hunter2')}",
+    "KEY = '{}'.format(' '.join(['Bearer', 'sk-hunter2'])).encode()",
+    "os.environ['HF_TOKEN'] = 'sk-hunter2'",
+    "os.environ.setdefault('HF_TOKEN', 'sk-hunter2')",
+    "os.environ.update({'HF_TOKEN': 'sk-hunter2'})",
+    "SIZE = 0\ndef f():\n    global SIZE\n    SIZE = 3\n    return 'a'\nunused = 'b' + f()",
+    "import string\nclient = string.Template(template='sk-hunter2')",
+    "if __name__ == '__main__':\n    print('sk-hunter2', object())\nelse:\n    SIZE = 3",
+    "class Unused(Exception):\n    'sk-hunter2'",
+    "import enum\nclass Key(enum.Enum):\n    N = 3\n    API = 'sk-hunter2'\nSIZE = Key.N.value",
+    "class C:\n    def __init__(self, k): self.n, self.u = 3, f'{k}@db'\nSIZE = C('sk-hunter2').n",
+    "cfg = {'size': '1' + '2', 'key': 'sk-hunter2' * 2}\nSIZE = int(cfg['' or 'size']) // 4",
+]
 
 
 @pytest.mark.parametrize(
     ("module", "script"),
     [
+        *((f"import os\nSIZE = 3\n{x}", "from m import SIZE\nprint(SIZE)") for x in UNUSED_TEXT),
         ("SIZE = 3\nKEY = 'sk-hunter2'  # sk-hunter2", "import m\nprint(m.SIZE)"),
         ("SIZE, KEY = 3, 'sk-hunter2'\n__all__ = ['SIZE', 'KEY']", "from m import *\nprint(SIZE)"),
         ("K = 'sk-hunter2'\ncfg = {'size': 3, 'key': K}", "from m import cfg\nprint(cfg['size'])"),
@@ -315,6 +350,8 @@ def test_a_part_that_is_read_in_a_roundabout_way_is_carried(script):
     ],
 )
 def test_a_copied_module_holds_only_what_is_used(module, script, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")  # which is then restored
+
     def printed_with(source):
         monkeypatch.setitem(sys.modules, "m", made := types.ModuleType("m"))
         exec(source, vars(made))

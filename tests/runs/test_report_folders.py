@@ -132,3 +132,33 @@ def test_the_command_refuses_a_folder_before_it_shrinks(tmp_path, capsys):
     assert main(["shrink", "fails.py", "--report", "."]) == 2
     assert 'replace "report.md"' in capsys.readouterr().err
     assert shown(tmp_path) == {"report.md", "fails.py"}
+
+
+@pytest.mark.parametrize("path", ["results.txt", "../results.txt", "linked/results.txt"])
+def test_the_check_of_a_script_changes_no_file(path, tmp_path):
+    result = wb.isolate(f"import os\nif os.path.exists('inner'): open({path!r}, 'w')\n1 / 0")
+    (bug := tmp_path / "bug" / "inner").mkdir(parents=True)
+    if "linked" in path:
+        if sys.platform == "win32":
+            pytest.skip("Windows lets few accounts make a link")
+        bug.with_name("linked").symlink_to(bug)
+        (bug / "loop").symlink_to(bug)
+    (mine := bug.parent / path).write_text("mine")
+    assert result.report("bug").reproduced
+    assert mine.read_text("utf-8") == "mine"
+
+
+def test_the_check_of_a_run_changes_no_file(tmp_path):
+    run = wb.run(nn.Lambda(lambda x: x + open("log.txt", "w").write("x")), np.ones(2))  # noqa: SIM115
+    (tmp_path / "log.txt").write_text("mine")
+    assert run.report(tmp_path).reproduced
+    assert (tmp_path / "log.txt").read_text("utf-8") == "mine"
+
+
+@pytest.mark.parametrize("path", ["'tables/a.txt'", "glob.glob('*/*.txt')[0]"])
+def test_a_script_finds_the_files_that_were_copied_into_its_folder(path, tmp_path):
+    for folder in (tmp_path / "tables", tmp_path / "bug" / "tables"):
+        folder.mkdir(parents=True)
+        (folder / "a.txt").write_text("0")
+    result = wb.isolate(f"import glob\n1 / int(open({path}).read())", stream=False)
+    assert "ZeroDivisionError" in result.failure.message and result.report("bug").reproduced

@@ -3,6 +3,7 @@
 import collections
 import importlib
 import os
+import pathlib
 import sys
 import types
 import zipfile
@@ -51,6 +52,25 @@ def test_a_report_holds_only_what_the_script_reads_of_variables_and_modules(tmp_
     cfg = types.SimpleNamespace(size=3, model=model, api_key=SECRET)
     report = wb.isolate(script, variables={"cfg": cfg, "width": SECRET}).report(tmp_path / "bug")
     assert report.reproduced and "SIGABRT" in report.markdown
+    assert SECRET not in everything_in(report.folder)
+
+
+@pytest.mark.parametrize(
+    ("module", "source"),
+    [
+        ("os.environ['MODE'] = 'x'", "assert not os.getenv('MODE')"),
+        ("os.environ['MODE'] = 'x'", "assert not os.getenv('mode'.upper())"),
+        ("import warnings\nwarnings.simplefilter('error')", "import warnings\nwarnings.warn('x')"),
+        ("unused = int('three')", "pass"),
+    ],
+)
+def test_a_module_keeps_the_effects_that_the_fault_needs_and_no_secret(module, source, tmp_path):
+    secrets = f"os.environ['HF_TOKEN'] = {SECRET!r}\nDB = os.getenv('DB', {SECRET!r})"
+    (tmp_path / "setup.py").write_text(f"import os\n{secrets}\n{module}")
+    (script := tmp_path / "main.py").write_text(f"import os, setup\n{source}")
+    result = wb.isolate(script, stream=False)
+    report = result.report(tmp_path / "bug")
+    assert result.status == "error" and report.reproduced
     assert SECRET not in everything_in(report.folder)
 
 
@@ -105,6 +125,25 @@ def test_a_script_finds_its_files_at_home_without_naming_that_folder(home, tmp_p
     assert "True" in again.failure.message
     for text in (everything_in(report.folder), repr(report), repr(result), result._repr_html_()):
         assert "Ada" not in text
+
+
+@pytest.mark.parametrize("kind", [pathlib.PurePosixPath, pathlib.PureWindowsPath, os.fsencode])
+def test_no_pickle_holds_a_path_in_the_home_folder(kind, home):
+    path = bytearray(kind(home / "d")) if kind is os.fsencode else kind(home / "d")
+    variables = {"path": path, "queue": collections.deque([path])}
+    result = wb.isolate("assert queue[0] != path", variables=variables, stream=False)
+    report = result.report(home / "bug")
+    assert report.reproduced and "Ada" not in everything_in(report.folder)
+
+
+def test_an_input_that_is_keyed_by_a_path_does_not_name_the_home_folder(home):
+    torch = pytest.importorskip("torch")
+    key = str(home / "a.png")
+    run = wb.run(lambda batch: batch[key].log(), ({key: torch.randn(999)},), isolate=False)
+    report = run.report(home / "bug")
+    assert report.reproduced and (report.folder / "data.npz").exists()
+    for text in (everything_in(report.folder), run.to_html(), repr(run)):
+        assert "lovelace" not in text.lower()
 
 
 def test_no_view_of_a_run_names_the_home_folder(home, monkeypatch):

@@ -25,8 +25,9 @@ def pattern_of(home: str) -> re.Pattern[str]:
     spellings = [_spellings_of(x) for x in sorted(paths, key=len, reverse=True) if x[2:]]
     if home == "~" or not spellings:  # an account may have no home, or the root as its home
         return re.compile("(?!)")
-    # Not "/home/ada" in "/home/adam" or "/mnt/home/ada". An escape such as \n may come before it.
-    start, end = r"(?:(?<![\w.~])|(?<=\\[nrt])|(?<=-[IL]))", r"(?![\w-]|\.\w)"
+    # Not "/home/ada" in "/home/adam" or "/mnt/home/ada". An escape such as \n may come before it,
+    # or a name and a dot, as in the name of a dict's item.
+    start, end = r"(?:(?<![\w.~])|(?<=\w\.)|(?<=\\[nrt])|(?<=-[IL]))", r"(?![\w-]|\.\w)"
     return re.compile(f"{start}(?:{'|'.join(spellings)}){end}")
 
 

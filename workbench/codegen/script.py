@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.engine import dtypes
 from workbench.formats.functions import source_of
@@ -61,6 +62,7 @@ class Script:
         self._taken -= {"x", "input"}  # a parameter's name hides nothing that a Lambda needs
 
     def variable(self, name: str) -> str:
+        name = home_folder.hidden(name)
         stem = re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_").lower()[-60:] or "value"
         chosen = unique(stem if stem[0].isalpha() else f"v{stem}", self._taken)
         self._taken.add(chosen)

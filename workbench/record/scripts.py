@@ -18,6 +18,7 @@ class Script:
     variables: Mapping[str, Any] = field(default_factory=dict)
     python: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    folder: str = os.curdir  # the one that it runs in
     timeout: float | None = None
     share_stdin: bool = False
     follows_every_line: bool = False  # in loops and functions too, which is slow

@@ -9,8 +9,9 @@ from workbench.base import home_folder
 from workbench.formats import disk
 from workbench.record.records import Record
 from workbench.runs import environment
-from workbench.runs.report_folders import PAGE, SCRIPT, ReportFolder
+from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reproduction import Notes, reproduces, standalone
+from workbench.runs.scratch_folders import scratch_copy
 from workbench.runs.shared_environment import Environment, least_that_reproduces, left_out
 from workbench.views.report import Reproduction, as_markdown
 
@@ -42,7 +43,8 @@ def write(record: Record, notes: Notes, folder: str | os.PathLike[str]) -> Repor
         def reproduces_with(env: Environment) -> bool:
             program = program_with(env)
             files.write_program({SCRIPT: program.source}, program.arrays)
-            return reproduces(record, notes, program, home)
+            with scratch_copy(home, f"{SCRIPT} {DATA} {program.source}") as copy:
+                return reproduces(record, notes, program, copy, folder=str(copy))
 
         env, reproduced = least_that_reproduces(settings.env, code, reproduces_with)
         program = program_with(env)

@@ -1,6 +1,7 @@
 """A run as `repro.py`, and whether that reproduces it."""
 
 import base64
+import os
 import re
 import tempfile
 import textwrap
@@ -157,14 +158,16 @@ def reproduces(
     program: Program,
     home: Path,
     cancel: threading.Event | None = None,
+    folder: str = os.curdir,
 ) -> bool:
+    """Tells whether the script in `home` ends as `record` did, when it is run from `folder`."""
     file = (home / SCRIPT).absolute()
     patience = 10 if record.status == "timeout" else 120 + 10 * record.seconds
     timeout = (record.settings.timeout or 0) + patience
     script = Script(
         file.read_text("utf-8"), str(file), True, python=program.python, timeout=timeout
     )
-    again = record_script(script, cancel=cancel)
+    again = record_script(replace(script, folder=folder), cancel=cancel)
     if notes.has_check(record):
         return again.failure is not None and "AssertionError" in again.failure.message
     if record.tape and record.status == "error":  # and not just any error

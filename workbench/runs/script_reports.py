@@ -20,6 +20,7 @@ from workbench.record.scripts import Script, ScriptRecord
 from workbench.runs import neighbours
 from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reports import Report
+from workbench.runs.scratch_folders import scratch_copy
 from workbench.runs.scripts import record_script
 from workbench.runs.shared_environment import Environment, least_that_reproduces, left_out
 from workbench.views.report import ScriptReproduction, script_as_markdown
@@ -33,12 +34,6 @@ if not {name}.items() <= os.environ.items():
 _LOADING = """\
 import numpy, pathlib
 {name} = dict(numpy.load(pathlib.Path(__file__).with_name("data.npz")))"""
-_LAUNCHER = """
-import os, runpy, sys
-sys.dont_write_bytecode = True  # which would hold the folder's full path
-os.chdir({home!r})
-runpy.run_path(os.path.abspath("repro.py"), run_name="__main__")
-"""
 _VERSIONS = """
 import importlib.metadata as metadata, platform
 print("python", platform.python_version())
@@ -61,25 +56,36 @@ def write(
     sources = {name: _source_of(file) for name, file in originals.items()}
     reads = reads_of(script.source, script.variables, sources)
     carried, missing = _variables(script, record, reads)
-    modules = {name: without_home(source) for name, source in reads.modules().items()}
+    modules = reads.modules()
     code = "\n".join([script.source, carried.source, *modules.values()])
+    names = [SCRIPT, DATA, *modules]
     with disk.explained("write a report to", folder) as home:
         if SCRIPT in modules:
             raise WorkbenchError(f'The script imports a module "{SCRIPT}". Rename that module.')
         files = ReportFolder(home)
-        copies = {
-            k: x for k, x in modules.items() if (home / k).resolve() != originals[k].resolve()
-        }
 
-        def reproduces_with(env: Environment) -> bool:
-            sharing = replace(script, env=env)
+        def write_with(shared: Environment) -> tuple[Script, str]:
+            sharing = replace(script, env={k: x for k, x in script.env.items() if k in shared})
+            kept = shared.keys() & reads.left_out.keys()
+            needed = reads_of(script.source, script.variables, sources, kept) if kept else reads
+            copies = {
+                name: without_home(text)
+                for name, text in needed.modules().items()
+                if (home / name).resolve() != originals[name].resolve()
+            }
             source = _standalone(sharing, carried, missing)
             files.write_program({SCRIPT: source, **copies}, carried.arrays)
-            return _ending(record) == _ending(_run(sharing, record, home.absolute()))
+            return sharing, source
 
-        env, reproduced = least_that_reproduces(script.env, code, reproduces_with)
-        source = _standalone(replace(script, env=env), carried, missing)
-        files.write_text(SCRIPT, source)
+        def reproduces_with(shared: Environment) -> bool:
+            sharing, source = write_with(shared)
+            again = _run(sharing, record, home, " ".join([source, code, *names]))
+            return _ending(record) == _ending(again)
+
+        # What the modules lost may have had an effect, so it comes back by the same rules as `env`.
+        optional = reads.left_out | dict(script.env)
+        env, reproduced = least_that_reproduces(optional, code, reproduces_with)
+        source = write_with(env)[1]
         reproduction = ScriptReproduction(
             source=source,
             files=[*([DATA] if carried.arrays else []), *modules],
@@ -163,15 +169,16 @@ def _split_off_futures(source: str) -> tuple[str, str]:
     return "\n".join(lines[:end]), "\n".join(lines[end:])
 
 
-def _run(script: Script, record: ScriptRecord, home: Path) -> ScriptRecord:
-    """From its own folder, so that it cannot lean on files that only this one has."""
-    source = _LAUNCHER.format(home=str(home))
+def _run(script: Script, record: ScriptRecord, home: Path, code: str) -> ScriptRecord:
+    """Runs the report in a copy of `home`, so that it leans on no other files, and changes none."""
     timeout = (script.timeout or 0) + 1
     if record.status != "timeout":
         timeout += _MOST_EXTRA_SECONDS + 10 * record.seconds
-    # With the environment already set, it does not start again, and its ending can be seen.
-    launcher = Script(source, str(home / "<report>"), True, python=script.python, env=script.env)
-    return record_script(replace(launcher, timeout=timeout))
+    with scratch_copy(home, code) as copy:
+        source, file = (copy / SCRIPT).read_text("utf-8"), str(copy / SCRIPT)
+        # With the environment already set, it does not start again, and its ending can be seen.
+        again = Script(source, file, True, python=script.python, env=script.env)
+        return record_script(replace(again, folder=str(copy), timeout=timeout))
 
 
 def _ending(record: ScriptRecord) -> tuple[str, str]:

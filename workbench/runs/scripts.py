@@ -84,6 +84,7 @@ def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
         "end_of_output": wire.END_OF_OUTPUT,
         "shows_result": script.is_cell and not script.source.rstrip().endswith(";"),
         "arguments": list(script.arguments),
+        "folder": script.folder,
         "import_path": import_path,
         "version": tuple(sys.version_info[:2]),
         "follows_every_line": script.follows_every_line,

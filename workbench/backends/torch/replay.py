@@ -14,6 +14,7 @@ import numpy as np
 
 from workbench.backends.program import LOADING, PRINTING, Program
 from workbench.backends.torch import patching
+from workbench.base import home_folder
 from workbench.base.errors import WorkbenchError
 from workbench.engine.devices import HostArray
 from workbench.graph.parameters import materialize
@@ -266,6 +267,7 @@ class _Writer:
         return "_" if results is None else self._new_variable(results, step.name)
 
     def _new_variable(self, value: str, name: str) -> str:
+        name = home_folder.hidden(name)
         stem = re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_").lower()[-60:] or "value"
         variable = stem = stem if stem[0].isalpha() else f"layer_{stem}"
         while variable in self._counts:
@@ -351,7 +353,7 @@ class _Writer:
                 literal = f"\n{textwrap.indent(textwrap.fill(literal, _WIDTH - 4), '    ')}\n"
             call, usual = f"tensor({literal}", _USUAL_TYPES[type(first)]
         else:
-            self._arrays[name] = values
+            self._arrays[name := home_folder.hidden(name)] = values
             call, usual = f"tensor(data[{_text(name)}]", values.dtype.name
         options = "" if dtype == usual else f", dtype=torch.{dtype}"
         options += f", device={_text(device)}" if device else ""

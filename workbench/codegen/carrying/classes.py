@@ -38,7 +38,9 @@ def class_statement(kind: Any, name: str, writer: Writer) -> tuple[str, dict[str
         bases.append(f"metaclass={writer.expression(type(kind))}")
     decorator, body = "", []
     if issubclass(kind, enum.Enum):
-        body = [f"{key} = {writer.expression(x.value)}" for key, x in kind.__members__.items()]
+        for key, member in kind.__members__.items():  # equal values would make two members one
+            value = member.value if writer.has_member(kind, member.name) else f"unread {key}"
+            body.append(f"{key} = {writer.expression(value)}")
         members = {key: x for key, x in members.items() if is_written_in(kind, x)}
     elif issubclass(kind, tuple) and "_fields" in members:
         fields, defaults = members["_fields"], members["_field_defaults"].items()

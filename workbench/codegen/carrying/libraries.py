@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -46,9 +46,10 @@ def names_home(value: Any) -> bool:
     """Tells whether `value`, if it is text, a path or an array of text, holds the home folder."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "US" and any(map(names_home, value.flat))
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         value = value.decode(errors="surrogateescape")
-    return isinstance(value, str | Path) and bool(home_folder.pattern().search(str(value)))
+    text = value.as_posix() if isinstance(value, PurePath) else value
+    return isinstance(text, str) and bool(home_folder.pattern().search(text))
 
 
 class _LibraryPickler(pickle.Pickler):

@@ -163,6 +163,8 @@ class Carrier:
             return f"{self.expression(os)}.environ"
         if isinstance(value, pathlib.Path):
             return f"{self.expression(pathlib)}.Path({str(value)!r})"
+        if isinstance(value, pathlib.PurePath):  # whose pickle has the home folder in pieces
+            return f"{self.expression(type(value))}({value.as_posix()!r})"
         if type(value) is np.ndarray and names_home(value):
             return f"{self.expression(np)}.array({self.expression(value.tolist())})"
         if type(value) in (set, frozenset):

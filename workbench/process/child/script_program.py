@@ -35,6 +35,7 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
     launcher, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841 (kept alive)
     sys.argv = [file, *request["arguments"]]
     sys.path[:0] = request["import_path"]
+    os.chdir(request["folder"])
     if request["is_file"]:
         module.__file__ = file
     else:

@@ -7,6 +7,7 @@ crash, so it is not run. Its syntax is followed instead, over stand-ins for the 
     heap.py      makes stand-ins of real objects, and reads and writes their parts
     objects.py   Python's rules for attributes, items and calls
     syntax.py    follows statements and expressions, again and again until nothing new is read
+    computed_text.py   the expressions of a module that can be left out, if nobody uses them
     results.py   the answers: which parts to carry, and source without what is never used
 
 Each expression has a set of possible values, whatever the order of the statements. An object that

@@ -176,6 +176,15 @@ class Heap:
             value.own = dict(enumerate(real.held_by(thing) if type(thing) is property else ()))
             self._wrapped_objects(value.own.values())
             self.store(value, Link.FUNCTION, {self.wrap(descriptor[1])})
+        elif real.is_plain_enum(type(thing)):  # a member, which needs none of the others
+            self.store(value, Link.CLASS, {kind := self.wrap(type(thing))})
+            value.kind, value.is_whole = Kind.LIBRARY, True
+            self.get(kind, thing.name)
+            self.expose(kind)
+            self.escape([self.wrap(thing.value)])
+        elif real.is_plain_enum(thing):
+            value.kind, value.own = Kind.CLASS, dict(thing.__members__)
+            self.store(value, Link.BASES, set(map(self.wrap, thing.__bases__)))
         elif isinstance(thing, type):
             value.kind, value.own = Kind.CLASS, real.members_of(thing)
             value.fields = real.fields_of(thing)

@@ -4,7 +4,7 @@ import ast
 
 from workbench.codegen.carrying.reading import real_objects as real
 from workbench.codegen.carrying.reading.objects import Objects
-from workbench.codegen.carrying.reading.values import Arguments, Kind, Link, Value, Values
+from workbench.codegen.carrying.reading.values import PLAIN, Arguments, Kind, Link, Value, Values
 
 _DESCRIPTORS = {
     "builtins.staticmethod": "staticmethod",
@@ -93,7 +93,7 @@ def _are_dicts(values: Values) -> bool:
 
 
 def _is_replaced_if_unused(value: Value) -> bool:
-    return value.kind in (Kind.CONSTANT, Kind.OPAQUE) or real.is_library_mapping(value.real)
+    return value.kind in (*PLAIN, Kind.OPAQUE) or real.is_library_mapping(value.real)
 
 
 def _has_own_copy(value: Value) -> bool:

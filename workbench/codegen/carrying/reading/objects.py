@@ -34,10 +34,13 @@ class Objects:
     def keys_of(self, values: Values) -> list[Any]:
         """Returns the keys, or attribute names, that `values` may be."""
         self.heap.escape(values)
-        return [x.real if x.kind is Kind.CONSTANT else Link.ANY for x in values]
+        known = (x for x in values if x.kind is not Kind.COMPUTED)  # whose true values come later
+        return [x.real if x.kind is Kind.CONSTANT else Link.ANY for x in known]
 
     def attribute(self, owner: Value, name: Any) -> Values:
         heap = self.heap
+        if name == "__class__" and owner.linked(Link.CLASS):
+            return owner.linked(Link.CLASS)
         if owner.kind is Kind.LIBRARY:
             heap.changes += not owner.name and name not in self.loose_names
             self.loose_names.update([] if owner.name else [name])
@@ -53,8 +56,6 @@ class Objects:
             return heap.get(owner, name)
         if name in ("__name__", "__qualname__") and owner.kind in (Kind.CLASS, Kind.FUNCTION):
             return {heap.unknown}
-        if name == "__class__" and owner.linked(Link.CLASS):
-            return owner.linked(Link.CLASS)
         if owner.kind is Kind.CLASS:
             found, is_inherited = self._member(owner, name, [owner])
             return found | (self._inherited(owner, name) if is_inherited else set())

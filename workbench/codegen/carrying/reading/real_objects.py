@@ -3,6 +3,7 @@
 import abc
 import collections
 import dataclasses
+import enum
 import functools
 import inspect
 import os
@@ -45,6 +46,16 @@ def library_name(thing: Any) -> str | None:
 
 def is_users_class(kind: type) -> bool:
     return not is_library(sys.modules.get(kind.__module__))
+
+
+def is_plain_enum(kind: Any) -> bool:
+    """Tells whether `kind` is a user's enumeration without methods, which could read any member."""
+    return (
+        type(kind) is enum.EnumType
+        and is_users_class(kind)
+        and {enum.Enum, enum.StrEnum, str}.issuperset(kind.__bases__)
+        and not any(is_written_in(kind, x) for x in vars(kind).values())
+    )
 
 
 def runs_code_when_defined(kind: type) -> bool:

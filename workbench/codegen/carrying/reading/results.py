@@ -2,14 +2,17 @@
 
 import ast
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from workbench.codegen.carrying.reading.computed_text import label_of
 from workbench.codegen.carrying.reading.heap import Heap
 from workbench.codegen.carrying.reading.syntax import Follower
 from workbench.codegen.carrying.reading.values import Kind, Position, Value, position_of
 
 _Node = TypeVar("_Node", bound=ast.AST)
+_MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 class Reads:
@@ -21,6 +24,10 @@ class Reads:
         self._never_run = _positions(functions) - _positions(list(follower.objects.running))
         used = {place for x, place in follower.constants.items() if x.is_whole}
         self._unused = set(follower.constants.values()) - used
+        self._keeps_docstrings = follower.reads_docstrings
+        self.left_out: dict[
+            str, str
+        ] = {}  # the source that `modules` dropped and may have an effect
         self._classes = [x for x in self._heap.real.values() if x.kind is Kind.CLASS]
 
     def has_variable(self, name: str) -> bool:
@@ -54,7 +61,9 @@ class Reads:
 
     def trimmed(self, file: str, node: _Node) -> _Node:
         """Returns `node` of `file` with None for unused constants, and no code that never runs."""
-        return _Trimmer(file, self._never_run, self._unused).visit(node)
+        return _Trimmer(
+            file, self._never_run, self._unused, self._keeps_docstrings, self.left_out
+        ).visit(node)
 
     def modules(self) -> dict[str, str]:
         """Returns the source of each module that is imported, without what is never used."""
@@ -63,7 +72,7 @@ class Reads:
 
     def _trimmed_module(self, file: str, source: str) -> str:
         try:
-            tree = ast.parse(source)
+            tree = _as_imported(ast.parse(source))
         except (SyntaxError, ValueError):  # which is then the fault to show
             return source
         scope = self._modules[file]
@@ -87,12 +96,19 @@ class Reads:
         return value if value and not value.is_whole else None
 
 
-def reads_of(script: str, variables: Mapping[str, Any], modules: Mapping[str, str] = {}) -> Reads:
+def reads_of(
+    script: str,
+    variables: Mapping[str, Any],
+    modules: Mapping[str, str] = {},
+    kept: Collection[str] = (),
+) -> Reads:
     """Follows `script`, which starts with `variables`, and may import the user's `modules`.
 
-    `modules` are sources, by their paths from the folder of the script.
+    `modules` are sources, by their paths from the folder of the script. `kept` are keys of an
+    earlier `Reads.left_out`, whose code is to stay.
     """
-    follower = Follower(Heap(variables), {file: _parsed(x) for file, x in modules.items()})
+    trees = {file: _as_imported(_parsed(source)) for file, source in modules.items()}
+    follower = Follower(Heap(variables), trees, kept)
     follower.follow(_parsed(script))
     return Reads(follower, modules)
 
@@ -104,21 +120,51 @@ def _parsed(source: str) -> ast.Module:
         return ast.Module([], [])
 
 
+def _as_imported(module: ast.Module) -> ast.Module:
+    """Empties the branches of `module` that run only when it is the main script."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.If) and ast.unparse(node.test) in _MAIN_TESTS:
+            node.body = [ast.copy_location(ast.Pass(), node)]
+    return module
+
+
 def _positions(functions: list[Value]) -> set[Position]:
     return {position_of(x.file, x.definition) for x in functions if x.definition}
 
 
+@dataclass
 class _Trimmer(ast.NodeTransformer):
-    def __init__(self, file: str, never_run: set[Position], unused: set[Position]) -> None:
-        self._file, self._never_run, self._unused = file, never_run, unused
+    _file: str
+    _never_run: set[Position]
+    _unused: set[Position]
+    _keeps_docstrings: bool
+    _left_out: dict[str, str]
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Expr):
+            is_docstring = isinstance(getattr(node.value, "value", None), str)
+            node.value = self.visit(node.value)
+            is_dropped = isinstance(node.value, ast.Constant) and node.value.value is None
+            return (
+                ast.Pass() if is_dropped or (is_docstring and not self._keeps_docstrings) else node
+            )
+        if not isinstance(node, ast.expr | ast.Assign) or (
+            position_of(self._file, node) not in self._unused
+        ):
+            visited = super().visit(node)
+            if isinstance(body := getattr(visited, "body", None), list):
+                visited.body = [x for x in body if not isinstance(x, ast.Pass)] or body[:1]
+            return visited
+        if not isinstance(node, ast.Constant):
+            self._left_out[label_of(node)] = ast.unparse(node)
+        return ast.Pass() if isinstance(node, ast.Assign) else ast.Constant(None)
 
     def _visit_function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Any:
         if position_of(self._file, node) in self._never_run:
             stub = ast.copy_location(ast.Constant(...), node)
             node.body = stub if isinstance(node, ast.Lambda) else [ast.Expr(stub)]
+        elif getattr(node, "decorator_list", None):  # a decorator may need the docstring
+            return replace(self, _keeps_docstrings=True).generic_visit(node)
         return self.generic_visit(node)
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _visit_function
-
-    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
-        return ast.Constant(None) if position_of(self._file, node) in self._unused else node

@@ -4,16 +4,17 @@ import ast
 import builtins
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from workbench.base.user_modules import is_users
 from workbench.codegen.carrying import rewriting
-from workbench.codegen.carrying.reading import library_calls
+from workbench.codegen.carrying.reading import computed_text, library_calls
 from workbench.codegen.carrying.reading import real_objects as real
 from workbench.codegen.carrying.reading.heap import Heap
 from workbench.codegen.carrying.reading.objects import Objects
 from workbench.codegen.carrying.reading.values import (
+    PLAIN,
     Arguments,
     Kind,
     Link,
@@ -34,15 +35,19 @@ _UNPICKLING = {"pickle.load", "pickle.loads", "torch.load", "joblib.load", "dill
 class Follower:
     """Follows a script, with the user's modules that it imports and the functions that it calls.
 
-    `sources` are the trees of those modules, by their paths from the folder of the script.
+    `sources` are the trees of those modules, by their paths from the folder of the script. What
+    they compute from text counts as used if its label is in `kept`.
     """
 
-    def __init__(self, heap: Heap, sources: Mapping[str, ast.Module]) -> None:
+    def __init__(
+        self, heap: Heap, sources: Mapping[str, ast.Module], kept: Collection[str]
+    ) -> None:
         self.heap, self.objects = heap, Objects(heap)
         self.modules: dict[str, Value] = {}  # those that are imported, by path
-        self.constants: dict[Value, Position] = {}  # that the source holds
+        self.constants: dict[Value, Position] = {}  # that the source holds, or computes from text
+        self.reads_docstrings = False
         self.functions: set[Value] = set()  # that the source defines
-        self._sources = sources
+        self._sources, self._kept = sources, kept
         self._classes: set[Value] = set()
 
     def follow(self, script: ast.Module) -> None:
@@ -90,7 +95,13 @@ class Follower:
             case ast.Expr(ast.Constant()):
                 pass
             case ast.Expr(value):
-                self._evaluate(value, scope)
+                values = self._evaluate(value, scope)
+                if scope.definition:  # a function makes such a call for its effect
+                    self.heap.escape(x for x in values if x.kind is Kind.COMPUTED)
+            case ast.Assign([ast.Subscript()]) if not scope.definition and self._postponed(
+                node, scope
+            ):
+                pass  # as in `os.environ[name] = value`
             case ast.Assign(targets, value):
                 values = self._evaluate(value, scope)
                 for target in targets:
@@ -138,14 +149,34 @@ class Follower:
                 self.heap.escape(self._evaluate(child, scope))
 
     def _evaluate(self, node: ast.expr, scope: Value) -> Values:
+        if computed := self._postponed(node, scope):
+            return computed
         values = self._values_of(node, scope)
+        if getattr(node, "attr", getattr(node, "id", "")) in ("__doc__", "getdoc"):
+            self.reads_docstrings = True
         if scope is self.heap.script:  # what the script itself reads stays, even if it is unused
-            self.heap.escape(x for x in values if x.kind is Kind.CONSTANT)
+            self.heap.escape(x for x in values if x.kind in PLAIN)
         if any(x.name in _REFLECTION for x in values):
             self._reflect(scope)
         if any(x.name in _UNPICKLING for x in values):
             self.heap.escape(self._classes)
         return values
+
+    def _postponed(self, node: ast.expr | ast.Assign, scope: Value) -> Values:
+        """Returns a stand-in for `node` while it is unused, if a module computes it from text."""
+        if scope.file not in self._sources or not isinstance(node, computed_text.CANDIDATES):
+            return set()
+        computed = self.heap.made((node, "computed"), Kind.COMPUTED, real=node)
+        is_new = computed not in self.constants
+        self.constants[computed] = position_of(scope.file, node)
+        if is_new and self._kept and computed_text.label_of(node) in self._kept:
+            self.heap.make_whole(computed)
+        if computed.is_whole or not computed_text.is_made_of_text(
+            node, lambda x: self._evaluate(x, scope)
+        ):
+            self.heap.make_whole(computed)
+            return set()
+        return {computed}
 
     def _values_of(self, node: ast.expr, scope: Value) -> Values:
         heap, objects = self.heap, self.objects
@@ -182,7 +213,7 @@ class Follower:
                 objects.test(self._evaluate(operand, scope))
             case ast.Compare(left, [ast.Is() | ast.IsNot()], [right]):
                 values = self._evaluate(left, scope) | self._evaluate(right, scope)
-                heap.escape(x for x in values if x.kind is Kind.CONSTANT)
+                heap.escape(x for x in values if x.kind in PLAIN)
                 if not isinstance(right, ast.Constant):  # a stand-in is not the library's own
                     heap.escape(x for x in values if x.kind is Kind.OPAQUE)
             case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
@@ -248,7 +279,7 @@ class Follower:
         """Notes the names in `annotation`, which must exist, though nothing of them is read."""
         for node in ast.walk(annotation) if annotation else ():
             if isinstance(node, ast.Name | ast.Attribute):
-                self._values_of(node, scope)
+                self.heap.escape(x for x in self._values_of(node, scope) if x.kind is Kind.COMPUTED)
 
     def _reflect(self, scope: Value) -> None:
         """Lets every variable escape that the code of `scope` could name in a string."""
@@ -394,7 +425,9 @@ class Follower:
         heap.store(kind, Link.BASES, bases if node.bases else {heap.library("builtins.object")})
         self._run(node.body, kind)
         heap.escape(_union(self._evaluate(x.value, scope) for x in node.keywords))
-        is_watched = any(
+        is_enum = {x.name for x in bases} - {"builtins.str"} == {"enum.Enum"}
+        is_plain_enum = is_enum and all(isinstance(x, ast.Assign | ast.Expr) for x in node.body)
+        is_watched = not is_plain_enum and any(
             x.is_whole or x.defines("__init_subclass__")
             if x.kind is Kind.CLASS
             else x.name not in real.INERT_BASES

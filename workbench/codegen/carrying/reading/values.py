@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Values: TypeAlias = set["Value"]  # all that an expression may give
-Position: TypeAlias = tuple[str, int, int]  # a file, and a line and column in it
+Position: TypeAlias = tuple[str, int, int, int | None, int | None]  # a file, a start and an end
 
 
 class Kind(enum.Enum):
     CONSTANT = enum.auto()
+    COMPUTED = enum.auto()  # from text alone, by an expression that is followed once it escapes
     LIBRARY = enum.auto()  # something of a library's, known only by its dotted `name`, if at all
     SCOPE = enum.auto()  # a module, or the variables of a function, a class body or a closure
     FUNCTION = enum.auto()
@@ -22,6 +23,9 @@ class Kind(enum.Enum):
     OPAQUE = enum.auto()  # an object that only its own pickle rebuilds, unless its data will do
     DICT = enum.auto()
     SEQUENCE = enum.auto()
+
+
+PLAIN = (Kind.CONSTANT, Kind.COMPUTED)  # which become None in the source, unless they escape
 
 
 class Link(enum.Enum):
@@ -98,4 +102,4 @@ class Value:
 
 
 def position_of(file: str, node: ast.expr | ast.stmt) -> Position:
-    return file, node.lineno, node.col_offset
+    return file, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
