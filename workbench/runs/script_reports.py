@@ -4,7 +4,9 @@ import ast
 import importlib.util
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,7 @@ from workbench.graph.structure import unique
 from workbench.record.failure import kind_of
 from workbench.record.scripts import Script, ScriptRecord
 from workbench.runs import neighbours
+from workbench.runs.plain_scripts import run_plainly
 from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reports import Report
 from workbench.runs.scratch_folders import scratch_copy
@@ -49,16 +52,18 @@ _VARYING = re.compile(r"\(\S+, line \d+\)|\S*[/\\]\S*|0x[0-9a-fA-F]+|\d+|\w+\.")
 
 
 def write(
-    script: Script, record: ScriptRecord, boundary: str, folder: str | os.PathLike[str]
+    script: Script,
+    record: ScriptRecord,
+    boundary: str,
+    folder: str | os.PathLike[str],
+    steadiness: str,
 ) -> Report:
     """Writes the report of `script` into `folder`, in place of any earlier one."""
     originals = neighbours.imported_by(script)
-    sources = {name: _source_of(file) for name, file in originals.items()}
-    reads = reads_of(script.source, script.variables, sources)
+    reads = _reads(script)
     carried, missing = _variables(script, record, reads)
     modules = reads.modules()
     code = "\n".join([script.source, carried.source, *modules.values()])
-    names = [SCRIPT, DATA, *modules]
     with disk.explained("write a report to", folder) as home:
         if SCRIPT in modules:
             raise WorkbenchError(f'The script imports a module "{SCRIPT}". Rename that module.')
@@ -67,7 +72,7 @@ def write(
         def write_with(shared: Environment) -> tuple[Script, str]:
             sharing = replace(script, env={k: x for k, x in script.env.items() if k in shared})
             kept = shared.keys() & reads.left_out.keys()
-            needed = reads_of(script.source, script.variables, sources, kept) if kept else reads
+            needed = _reads(script, kept) if kept else reads
             copies = {
                 name: without_home(text)
                 for name, text in needed.modules().items()
@@ -79,8 +84,8 @@ def write(
 
         def reproduces_with(shared: Environment) -> bool:
             sharing, source = write_with(shared)
-            again = _run(sharing, record, home, " ".join([source, code, *names]))
-            return _ending(record) == _ending(again)
+            with scratch_copy(home, " ".join([source, code, SCRIPT, DATA, *modules])) as copy:
+                return _ending(record) == _ending(_run(sharing, record, copy))
 
         # What the modules lost may have had an effect, so it comes back by the same rules as `env`.
         optional = reads.left_out | dict(script.env)
@@ -93,10 +98,26 @@ def write(
             versions=_versions(script, source),
             reproduced=reproduced,
             unset=left_out(script.env, env),
+            steadiness=steadiness,
         )
         markdown = script_as_markdown(record, reproduction, boundary)
         files.write_text(PAGE, markdown)
     return Report(home, reproduced, markdown)
+
+
+def run_alone(script: Script, record: ScriptRecord, cancel: threading.Event) -> ScriptRecord:
+    """Run the `repro.py` that a report of `script` would hold, in a temporary folder."""
+    carried, missing = _variables(script, record, reads := _reads(script))
+    modules = _reads(script, reads.left_out).modules()  # a report takes back what the fault needs
+    sources = {**modules, SCRIPT: _standalone(script, carried, missing)}
+    with tempfile.TemporaryDirectory() as folder:
+        ReportFolder(Path(folder)).write_program(sources, carried.arrays)
+        return _run(script, record, Path(folder), cancel)
+
+
+def _reads(script: Script, kept: Collection[str] = ()) -> Reads:
+    sources = {name: _source_of(file) for name, file in neighbours.imported_by(script).items()}
+    return reads_of(script.source, script.variables, sources, kept)
 
 
 def _source_of(file: Path) -> str:
@@ -169,16 +190,19 @@ def _split_off_futures(source: str) -> tuple[str, str]:
     return "\n".join(lines[:end]), "\n".join(lines[end:])
 
 
-def _run(script: Script, record: ScriptRecord, home: Path, code: str) -> ScriptRecord:
-    """Runs the report in a copy of `home`, so that it leans on no other files, and changes none."""
+def _run(
+    script: Script, record: ScriptRecord, home: Path, cancel: threading.Event | None = None
+) -> ScriptRecord:
+    """Runs the report in `home` from that folder, so that it cannot lean on other files."""
     timeout = (script.timeout or 0) + 1
     if record.status != "timeout":
         timeout += _MOST_EXTRA_SECONDS + 10 * record.seconds
-    with scratch_copy(home, code) as copy:
-        source, file = (copy / SCRIPT).read_text("utf-8"), str(copy / SCRIPT)
-        # With the environment already set, it does not start again, and its ending can be seen.
-        again = Script(source, file, True, python=script.python, env=script.env)
-        return record_script(replace(again, folder=str(copy), timeout=timeout))
+    if record.status == "crashed":
+        return run_plainly(home, replace(script, timeout=timeout), cancel)
+    source, file = (home / SCRIPT).read_text("utf-8"), str(home / SCRIPT)
+    # With the environment already set, it does not start again, and its ending can be seen.
+    again = Script(source, file, True, python=script.python, env=script.env)
+    return record_script(replace(again, folder=str(home), timeout=timeout))
 
 
 def _ending(record: ScriptRecord) -> tuple[str, str]:

@@ -159,7 +159,7 @@ class RecordedSession(Debugger):
         self._unshrunk.append(self._subject)
         self._turn_to(_Subject(shrunk.run, outlines.of_record(record_of(shrunk.run))))
         self.task, task.shrunk = task, None
-        task.text = f"Shrunk. Undo brings the whole run back.\n{shrunk.boundary}"
+        task.text = f"Shrunk. Undo brings the whole run back.\n{shrunk.details}"
         self._publish()
 
     def do_undo(self) -> None:

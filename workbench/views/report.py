@@ -30,6 +30,7 @@ class Reproduction:
     has_expected_values: bool
     reproduced: bool
     unset: Sequence[str]  # the variables of the run's `env` that it does not set
+    steadiness: str  # how often it crashed while it was being shrunk
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class ScriptReproduction:
     versions: str
     reproduced: bool
     unset: Sequence[str]  # the variables of the script's `env` that it does not set
+    steadiness: str
 
 
 def _fenced(text: str, language: str = "text") -> str:
@@ -114,8 +116,8 @@ def _how_to_run(files: Sequence[str], script: Reproduction | ScriptReproduction)
     unset = listed([f"`{name}`" for name in script.unset])
     return (
         f"Run `python repro.py`{beside}. Run once in a fresh process, it "
-        f"{'did' if script.reproduced else 'did **not**'} reproduce this."
-    ) + (unset and f" The first run also had {unset} in its environment.")
+        f"{'did' if script.reproduced else 'did **not**'} reproduce this. {script.steadiness}"
+    ).rstrip() + (unset and f" The first run also had {unset} in its environment.")
 
 
 def _page(title: str, sections: Mapping[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -25,9 +26,7 @@ class Reads:
         used = {place for x, place in follower.constants.items() if x.is_whole}
         self._unused = set(follower.constants.values()) - used
         self._keeps_docstrings = follower.reads_docstrings
-        self.left_out: dict[
-            str, str
-        ] = {}  # the source that `modules` dropped and may have an effect
+        self._left_out: dict[str, str] = {}  # which trimming fills
         self._classes = [x for x in self._heap.real.values() if x.kind is Kind.CLASS]
 
     def has_variable(self, name: str) -> bool:
@@ -62,13 +61,19 @@ class Reads:
     def trimmed(self, file: str, node: _Node) -> _Node:
         """Returns `node` of `file` with None for unused constants, and no code that never runs."""
         return _Trimmer(
-            file, self._never_run, self._unused, self._keeps_docstrings, self.left_out
+            file, self._never_run, self._unused, self._keeps_docstrings, self._left_out
         ).visit(node)
 
     def modules(self) -> dict[str, str]:
         """Returns the source of each module that is imported, without what is never used."""
         imported = {file: x for file, x in self._sources.items() if file in self._modules}
         return {file: self._trimmed_module(file, source) for file, source in imported.items()}
+
+    @functools.cached_property
+    def left_out(self) -> dict[str, str]:
+        """Returns the code that `modules` lacks though it may have an effect, by its label."""
+        self.modules()
+        return self._left_out
 
     def _trimmed_module(self, file: str, source: str) -> str:
         try:
