@@ -134,9 +134,10 @@ def test_the_command_refuses_a_folder_before_it_shrinks(tmp_path, capsys):
     assert shown(tmp_path) == {"report.md", "fails.py"}
 
 
+@pytest.mark.parametrize("ending", ["1 / 0", "os.abort()"])
 @pytest.mark.parametrize("path", ["results.txt", "../results.txt", "linked/results.txt"])
-def test_the_check_of_a_script_changes_no_file(path, tmp_path):
-    result = wb.isolate(f"import os\nif os.path.exists('inner'): open({path!r}, 'w')\n1 / 0")
+def test_the_check_of_a_script_changes_no_file(path, ending, tmp_path):
+    result = wb.isolate(f"import os\nif os.path.exists('inner'): open({path!r}, 'w')\n{ending}")
     (bug := tmp_path / "bug" / "inner").mkdir(parents=True)
     if "linked" in path:
         if sys.platform == "win32":
