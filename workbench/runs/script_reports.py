@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from workbench.runs import neighbours
 from workbench.runs.plain_scripts import run_plainly
 from workbench.runs.report_folders import DATA, PAGE, SCRIPT, ReportFolder
 from workbench.runs.reports import Report
+from workbench.runs.scratch_folders import scratch_copy
 from workbench.runs.scripts import record_script
 from workbench.runs.shared_environment import Environment, least_that_reproduces, left_out
 from workbench.views.report import ScriptReproduction, script_as_markdown
@@ -36,12 +37,6 @@ if not {name}.items() <= os.environ.items():
 _LOADING = """\
 import numpy, pathlib
 {name} = dict(numpy.load(pathlib.Path(__file__).with_name("data.npz")))"""
-_LAUNCHER = """
-import os, runpy, sys
-sys.dont_write_bytecode = True  # which would hold the folder's full path
-os.chdir({home!r})
-runpy.run_path(os.path.abspath("repro.py"), run_name="__main__")
-"""
 _VERSIONS = """
 import importlib.metadata as metadata, platform
 print("python", platform.python_version())
@@ -65,25 +60,37 @@ def write(
 ) -> Report:
     """Writes the report of `script` into `folder`, in place of any earlier one."""
     originals = neighbours.imported_by(script)
-    carried, missing, modules = _contents(script, record)
+    reads = _reads(script)
+    carried, missing = _variables(script, record, reads)
+    modules = reads.modules()
     code = "\n".join([script.source, carried.source, *modules.values()])
     with disk.explained("write a report to", folder) as home:
         if SCRIPT in modules:
             raise WorkbenchError(f'The script imports a module "{SCRIPT}". Rename that module.')
         files = ReportFolder(home)
-        copies = {
-            k: x for k, x in modules.items() if (home / k).resolve() != originals[k].resolve()
-        }
 
-        def reproduces_with(env: Environment) -> bool:
-            sharing = replace(script, env=env)
+        def write_with(shared: Environment) -> tuple[Script, str]:
+            sharing = replace(script, env={k: x for k, x in script.env.items() if k in shared})
+            kept = shared.keys() & reads.left_out.keys()
+            needed = _reads(script, kept) if kept else reads
+            copies = {
+                name: without_home(text)
+                for name, text in needed.modules().items()
+                if (home / name).resolve() != originals[name].resolve()
+            }
             source = _standalone(sharing, carried, missing)
             files.write_program({SCRIPT: source, **copies}, carried.arrays)
-            return _ending(record) == _ending(_run(sharing, record, home.absolute()))
+            return sharing, source
 
-        env, reproduced = least_that_reproduces(script.env, code, reproduces_with)
-        source = _standalone(replace(script, env=env), carried, missing)
-        files.write_text(SCRIPT, source)
+        def reproduces_with(shared: Environment) -> bool:
+            sharing, source = write_with(shared)
+            with scratch_copy(home, " ".join([source, code, SCRIPT, DATA, *modules])) as copy:
+                return _ending(record) == _ending(_run(sharing, record, copy))
+
+        # What the modules lost may have had an effect, so it comes back by the same rules as `env`.
+        optional = reads.left_out | dict(script.env)
+        env, reproduced = least_that_reproduces(optional, code, reproduces_with)
+        source = write_with(env)[1]
         reproduction = ScriptReproduction(
             source=source,
             files=[*([DATA] if carried.arrays else []), *modules],
@@ -100,23 +107,17 @@ def write(
 
 def run_alone(script: Script, record: ScriptRecord, cancel: threading.Event) -> ScriptRecord:
     """Run the `repro.py` that a report of `script` would hold, in a temporary folder."""
-    carried, missing, modules = _contents(script, record)
+    carried, missing = _variables(script, record, reads := _reads(script))
+    modules = _reads(script, reads.left_out).modules()  # a report takes back what the fault needs
     sources = {**modules, SCRIPT: _standalone(script, carried, missing)}
     with tempfile.TemporaryDirectory() as folder:
         ReportFolder(Path(folder)).write_program(sources, carried.arrays)
         return _run(script, record, Path(folder), cancel)
 
 
-def _contents(
-    script: Script, record: ScriptRecord
-) -> tuple[Carried, dict[str, str], dict[str, str]]:
-    """Return the variables of `script`, why any is missing, and the source of its modules."""
-    originals = neighbours.imported_by(script)
-    sources = {name: _source_of(file) for name, file in originals.items()}
-    reads = reads_of(script.source, script.variables, sources)
-    carried, missing = _variables(script, record, reads)
-    modules = {name: without_home(source) for name, source in reads.modules().items()}
-    return carried, missing, modules
+def _reads(script: Script, kept: Collection[str] = ()) -> Reads:
+    sources = {name: _source_of(file) for name, file in neighbours.imported_by(script).items()}
+    return reads_of(script.source, script.variables, sources, kept)
 
 
 def _source_of(file: Path) -> str:
@@ -192,16 +193,16 @@ def _split_off_futures(source: str) -> tuple[str, str]:
 def _run(
     script: Script, record: ScriptRecord, home: Path, cancel: threading.Event | None = None
 ) -> ScriptRecord:
-    """From its own folder, so that it cannot lean on files that only this one has."""
-    source = _LAUNCHER.format(home=str(home))
+    """Runs the report in `home` from that folder, so that it cannot lean on other files."""
     timeout = (script.timeout or 0) + 1
     if record.status != "timeout":
         timeout += _MOST_EXTRA_SECONDS + 10 * record.seconds
     if record.status == "crashed":
         return run_plainly(home, replace(script, timeout=timeout), cancel)
+    source, file = (home / SCRIPT).read_text("utf-8"), str(home / SCRIPT)
     # With the environment already set, it does not start again, and its ending can be seen.
-    launcher = Script(source, str(home / "<report>"), True, python=script.python, env=script.env)
-    return record_script(replace(launcher, timeout=timeout))
+    again = Script(source, file, True, python=script.python, env=script.env)
+    return record_script(replace(again, folder=str(home), timeout=timeout))
 
 
 def _ending(record: ScriptRecord) -> tuple[str, str]:
