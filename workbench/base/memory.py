@@ -30,6 +30,11 @@ def worker_limit() -> int:
     return _setting("WORKBENCH_MEMORY_MB", total() // 2)
 
 
+def chosen_limit() -> int | None:
+    """Return the limit that the user has set for a worker, if there is one."""
+    return worker_limit() if os.environ.get("WORKBENCH_MEMORY_MB", "").strip() else None
+
+
 def recording_budget() -> int:
     """What the activations of all the runs in this kernel may use together."""
     return _setting("WORKBENCH_RECORDING_MB", min(total() // 8, 2 * 10**9))

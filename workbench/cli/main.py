@@ -1,5 +1,5 @@
 """The `workbench` command. It exits with 0 if all is fine, 1 if the subject failed, and 2 on
-wrong usage or unreadable input."""
+wrong usage or unreadable input. `watch` passes on the status that its script chose."""
 
 import argparse
 import io

@@ -1,6 +1,7 @@
 """Run a PyTorch training script, and say what is wrong with it. What follows -- goes to it."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -9,43 +10,91 @@ from pathlib import Path
 from workbench.base.wording import counted
 from workbench.experiments import watching
 from workbench.experiments.watching.scripts import WatchedScript, watch_script
+from workbench.process.child import system
 from workbench.record.scripts import Script
 from workbench.runs.isolation import read_script
-from workbench.views import scripts
+from workbench.views.text import failure_text, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", type=Path)
+    program = parser.add_mutually_exclusive_group(required=True)
+    program.add_argument("script", nargs="?")
+    program.add_argument("-m", dest="module", help="run a module or a package, as python -m does")
     parser.add_argument("--timeout", metavar="SECONDS", type=float)
-    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 1 on a warning, or if no step is seen"
+    )
     parser.add_argument(
         "--json", action="store_true", help="print JSON, and the script's output on stderr"
     )
 
 
 def execute(options: argparse.Namespace) -> int:
-    source, file = read_script(options.script)
+    script = _script(options)
     watching.require_torch()
-    script = Script(
-        source,
-        str(file),
-        is_file=True,
+    with system.stop_signals_caught():  # to the very end, so that no signal costs the report
+        result = watch_script(script, sys.stderr if options.json else None)
+        if options.json:
+            # In one write, since the processes of torchrun share their stdout.
+            print(json.dumps(_as_json(result), indent=2) + "\n", end="", flush=True)
+        else:
+            with contextlib.suppress(OSError):  # after a SIGHUP, the terminal is gone
+                print(_as_text(result), file=sys.stderr, flush=True)
+        return _exit_status(result, options.strict)
+
+
+def _script(options: argparse.Namespace) -> Script:
+    if options.module is not None:
+        script = Script("", options.module, is_module=True)
+    else:
+        source, file = read_script(Path(options.script))
+        script = Script(source, str(file), is_file=True, typed_path=options.script)
+    return dataclasses.replace(
+        script,
         arguments=options.passed_on,
         timeout=options.timeout,
         share_stdin=True,
+        in_foreground=True,
     )
-    result = watch_script(script, sys.stderr if options.json else sys.stdout, sys.stderr)
-    faults = [x for x in result.findings if x["severity"] != "info"]
-    if options.json:
-        print(json.dumps(_as_json(result), indent=2))
+
+
+def _count_faults(result: WatchedScript) -> int:
+    return sum(x["severity"] != "info" for x in result.findings)
+
+
+def _exit_status(result: WatchedScript, is_strict: bool) -> int:
+    """Return the status that the script chose, or 1 if it crashed or was stopped.
+
+    If a signal such as SIGTERM ended the script, end this process with the same one.
+    """
+    failure = result.ending.failure
+    if not failure:
+        return int(is_strict and (_count_faults(result) > 0 or not result.steps))
+    if failure.exit_code and result.ending.status == "cancelled":
+        return system.exit_like(failure.exit_code)
+    return 1 if failure.signal else failure.exit_code or 1
+
+
+def _as_text(result: WatchedScript) -> str:
+    faults = _count_faults(result)
+    found = counted(faults, "fault") if faults else "nothing wrong"
+    steps = counted(result.steps, "step")
+    if result.was_stopped:
+        return f"Workbench stopped the script after {steps}, and found {found}."
+    if result.steps:
+        summary = f"Workbench watched {steps}, and found {found}."
+    elif faults:
+        summary = f"Workbench saw no step. It found {found}, and nothing else was checked."
     else:
-        if result.ending.failure and not result.was_stopped:
-            print(scripts.as_text(result.ending, with_stderr=False), file=sys.stderr)
-        verb = "stopped the script after" if result.was_stopped else "watched"
-        found = counted(len(faults), "fault") if faults else "nothing wrong"
-        steps = counted(result.steps, "step")
-        print(f"Workbench {verb} {steps}, and found {found}.", file=sys.stderr)
-    return 1 if result.ending.failure or (options.strict and faults) else 0
+        summary = "Workbench saw no step, so nothing was checked."
+    if not (failure := result.ending.failure):
+        return summary
+    # Python has printed the traceback of an exception. A crash or a timeout leaves that to us.
+    is_printed = failure.signal == "SIGINT" or (
+        failure.exit_code == 1 and result.ending.status != "crashed"
+    )
+    ending = printable(failure.message) if is_printed else failure_text(failure, with_stderr=False)
+    return f"{ending}\n{summary}"
 
 
 def _as_json(result: WatchedScript) -> dict[str, object]:

@@ -42,12 +42,20 @@ class Child:
         echo: tuple[Echo | None, Echo | None] = (None, None),
         share_stdin: bool = False,
         forks: bool = False,
+        foreground: bool = False,
     ) -> None:
         """Runs the `main` of the file `program`, with `env` on top of our own variables.
 
         With `forks`, the program does its work in a fork of itself.
+
+        With `foreground`, it stands in for this process, inside `system.stop_signals_caught()`. It
+        gets our signals and our terminal. It writes straight to our streams, unless stderr has an
+        `echo`. Then all its output counts as stderr, in one pipe that keeps the order.
         """
-        self._forks = forks
+        self._forks, self.is_foreground = forks, foreground
+        outputs = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        if foreground:
+            outputs = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if echo[1] else {}
         self.stdout, self.stderr = Capture(2_000_000, echo[0]), Capture(32_000, echo[1])
         self.stack = Capture(500_000)
         self.events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()  # None: no more
@@ -63,11 +71,11 @@ class Child:
             self._process, self._process_guard = system.spawn(
                 [interpreter, "-u", str(_BOOTSTRAP), str(program)],
                 theirs,
-                env=_environment(env),
+                env=_environment(env, is_captured=bool(outputs)),
+                foreground=foreground,
                 bufsize=0,
                 stdin=None if share_stdin else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                **outputs,
             )
         except (OSError, ValueError) as error:
             self._transit.close()
@@ -85,10 +93,12 @@ class Child:
         self._family_expires = 0.0
         self._pipes: list[Any] = [*ours, self._process.stdout, self._process.stderr]
         _living.add(self)
-        jobs = (self._write, self._read, self.stack.drain, self.stdout.drain, self.stderr.drain)
+        output = self.stderr if foreground else self.stdout
+        jobs = (self._write, self._read, self.stack.drain, output.drain, self.stderr.drain)
         self._threads = [
             threading.Thread(target=job, args=(pipe,), name="workbench pipe", daemon=True)
             for job, pipe in zip(jobs, self._pipes, strict=True)
+            if pipe
         ]
         for thread in self._threads:
             thread.start()
@@ -117,6 +127,10 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return self._process.wait(wait)
         return None
+
+    def pass_on_signals(self) -> None:
+        """Give a foreground child, which must still be running, the signals that we have caught."""
+        self._process_guard.pass_on_signals()
 
     def memory_past(self, limit: int) -> int | None:
         """The bytes that it and all that it has started use together, if that is past the limit."""
@@ -169,11 +183,18 @@ class Child:
         return self.pid
 
     def close(self) -> None:
-        """Kills it and all that it started, and collects what is left in the pipes."""
+        """Kill it and all that it started, and collect what is left in the pipes.
+
+        What a foreground child leaves running when it ends by itself goes on, except on Windows.
+        """
         try:
             _living.remove(self)
         except KeyError:
             return
+        if self.is_foreground and self.exit_code() is None:
+            for process in self._find_family():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
         self._process_guard.kill()
         self._requests.put(None)
         self.exit_code(wait=10)
@@ -186,7 +207,7 @@ class Child:
         self._process_guard.disown()
         with contextlib.suppress(BufferError):  # a thread of the original was reading it
             self._transit.close()
-        for pipe in self._pipes:
+        for pipe in filter(None, self._pipes):
             pipe.close()
 
 
@@ -210,8 +231,10 @@ def _proportional_bytes(process: psutil.Process) -> int:
     return _resident_bytes(process)
 
 
-def _environment(extra: Mapping[str, str]) -> dict[str, str]:
-    variables = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
+def _environment(extra: Mapping[str, str], is_captured: bool) -> dict[str, str]:
+    variables = dict(os.environ)
+    if is_captured:
+        variables["PYTHONIOENCODING"] = "utf-8:backslashreplace"
     if "matplotlib_inline" in variables.get("MPLBACKEND", ""):  # only works inside a kernel
         variables["MPLBACKEND"] = "agg"
     return variables | {str(name): str(value) for name, value in extra.items()}

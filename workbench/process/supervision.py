@@ -89,7 +89,8 @@ def _watch(
     timeout: float | None,
     cancel: threading.Event | None,
 ) -> Ending | _Exit | None:
-    limit, started, silent = memory.worker_limit(), False, False
+    limit = memory.chosen_limit() if child.is_foreground else memory.worker_limit()
+    started, silent = False, False
     deadline, kills = time.monotonic() + _START_SECONDS, None
     next_check = time.monotonic() + _POLL_SECONDS
     while True:
@@ -111,13 +112,14 @@ def _watch(
             if child.stack.total and deaths.announced_signal(child.stack.peek()):
                 # On Windows its last words need the GIL, which another thread may never give up.
                 return _Exit(child.exit_code(_LAST_WORDS_SECONDS) or deaths.WINDOWS_SIGNAL_STATUS)
+            child.pass_on_signals()
             if cancel and cancel.is_set():
                 return Ending("cancelled", "was cancelled.")
             if time.monotonic() > deadline:
                 waited = timeout if started else _START_SECONDS
                 state = "running" if child.is_busy() else "waiting, with the processor idle,"
                 return Ending("timeout", f"was still {state} after {waited:g} s, and was stopped.")
-            if used := child.memory_past(limit):
+            if limit is not None and (used := child.memory_past(limit)):
                 sizes = f"it took {byte_size(used)}, and the limit is {byte_size(limit)}"
                 return Ending("out_of_memory", f"ran out of memory: {sizes}. {MEMORY_REMEDY}")
             next_check = time.monotonic() + _POLL_SECONDS

@@ -12,6 +12,7 @@ from typing import Any
 from workbench.backends.collector import Collector, Outcome
 from workbench.base.namespaces import submodules_used
 from workbench.process import stacks, wire
+from workbench.process.child import system
 from workbench.process.handle import PROGRAMS, Child
 from workbench.process.interpreters import obstacle_to_code
 from workbench.process.supervision import Ending, supervise
@@ -31,7 +32,14 @@ def record_script(
     while True:
         request = _request(script, left_behind)
         program = PROGRAMS / "script_program.py"
-        child = Child(program, script.python, script.env, relay.echo, script.share_stdin)
+        child = Child(
+            program,
+            script.python,
+            script.env,
+            relay.echo,
+            script.share_stdin,
+            foreground=script.in_foreground,
+        )
         child.send(request)
         # It never says that it has ended, as it may yet crash while shutting down.
         collector = Collector(child, on_event=partial(_show_display, relay))
@@ -73,18 +81,17 @@ def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
     python = os.fspath(script.python) if script.python else None
     sends_code = bool(script.variables) and not obstacle_to_code(python, script.env)
     names, pickles = variables.packed(script.variables, left_behind, script.source, sends_code)
-    import_path = [os.path.dirname(script.file) if script.is_file else ""]
-    if not script.is_file and script.python is None:
-        import_path = list(sys.path)
     return {
         "source": script.source,
         "file": script.file,
         "is_file": script.is_file,
         "is_cell": script.is_cell,
+        "is_module": script.is_module,
+        "in_foreground": script.in_foreground,
         "end_of_output": wire.END_OF_OUTPUT,
         "shows_result": script.is_cell and not script.source.rstrip().endswith(";"),
-        "arguments": list(script.arguments),
-        "import_path": import_path,
+        "argv": ["-m" if script.is_module else script.typed_path or script.file, *script.arguments],
+        "import_path": _import_path(script),
         "version": tuple(sys.version_info[:2]),
         "follows_every_line": script.follows_every_line,
         "context": script.context,
@@ -92,6 +99,15 @@ def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
         "variables": pickles,
         "submodules": submodules_used(script.source, script.variables),
     }
+
+
+def _import_path(script: Script) -> list[str]:
+    """Return the folders that go at the start of the `sys.path` of `script`."""
+    if not script.is_file and not script.is_module:
+        return [""] if script.python else list(sys.path)
+    if script.in_foreground and os.environ.get("PYTHONSAFEPATH"):
+        return []
+    return [os.getcwd() if script.is_module else os.path.dirname(os.path.realpath(script.file))]
 
 
 def _verdict(script: Script, outcome: Outcome, ending: Ending) -> tuple[Status, Failure | None]:
@@ -104,7 +120,11 @@ def _verdict(script: Script, outcome: Outcome, ending: Ending) -> tuple[Status, 
     line = stacks.last_line_in(ending.traceback, script.file) or announced
     if script.follows_every_line:  # the stack may be that of the wait before the next line
         line = announced or line
-    if ending.exit_code is not None and not ending.signal:
+    if script.in_foreground and ending.signal in system.STOP_SIGNALS:
+        ending = replace(ending, status="cancelled", predicate=f"was ended by {ending.signal}.")
+        if raised:  # a KeyboardInterrupt, after which Python ends itself with SIGINT
+            ending, line = replace(ending, traceback=raised.traceback), raised.line
+    elif ending.exit_code is not None and not ending.signal:
         if raised:
             status: Status = "out_of_memory" if raised.is_out_of_memory else "error"
             predicate, line = f"raised {raised.message}", raised.line
@@ -113,14 +133,17 @@ def _verdict(script: Script, outcome: Outcome, ending: Ending) -> tuple[Status, 
             predicate, line = f"exited with status {ending.exit_code}.", exiting.line
             ending = replace(ending, status="error", predicate=predicate)
     noun = "cell" if script.is_cell else "script"
+    file = None
+    if script.is_module:
+        file, line = stacks.last_users_line(ending.traceback) or (None, None)
     if line:
-        subject = f"Line {line} of the {noun}"
-    elif not started:
+        subject = f"Line {line} of {file or f'the {noun}'}"
+    elif not started and not script.in_foreground:
         subject = f'"{script.python or sys.executable}", which must be Python 3.8 or later,'
     else:
         subject = f"After its last line, the {noun}" if reached else f"The {noun}"
     traceback = stacks.with_source(ending.traceback, {script.file: script.source})
     message = f"{subject} {ending.predicate}"
     return ending.status, Failure(
-        message, None, line, ending.signal, traceback, stderr, ending.exit_code
+        message, None, line, ending.signal, traceback, stderr, ending.exit_code, file
     )

@@ -42,6 +42,14 @@ class Snapshot:
         return f"{self.title} Nothing wrong was found{' so far' if self.is_running else ''}."
 
 
+def no_step_note(has_findings: bool) -> str:
+    """Return the note for a watch that ended without having seen a step."""
+    return (
+        f"No training step was seen, so nothing {'else ' * has_findings}was checked. A step is an "
+        "update of the weights after backward(), in the thread and the process that are watched."
+    )
+
+
 def as_text(snapshot: Snapshot) -> str:
     findings = (f"{x.severity}: {x}" for x in snapshot.findings)
     return printable(

@@ -86,6 +86,8 @@ class Watch:
         finally:
             if self._state.has_met_compiled:
                 self._state.note("Compiled code ran as it is, so its calls were not seen.")
+            if not self.steps and self._status != "stopped":
+                self._state.note(panel.no_step_note(bool(self._state.findings)))
             self._on_change()
             self._state.on_change = lambda: None
             if self._display:

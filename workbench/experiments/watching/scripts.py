@@ -14,6 +14,7 @@ from workbench.base.errors import Stopped
 from workbench.experiments import watching
 from workbench.record.scripts import Script
 from workbench.runs.isolation import Isolation, run_script
+from workbench.views import panel
 
 _STEPS, _FOUND, _WIDTH = "steps", "found.json", 8
 
@@ -27,15 +28,20 @@ class WatchedScript:
     was_stopped: bool
 
 
-def watch_script(script: Script, stdout: TextIO, stderr: TextIO) -> WatchedScript:
+def watch_script(script: Script, output: TextIO | None) -> WatchedScript:
+    """Run the foreground `script` under a watch. All that it prints goes to `output`, if given."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / _STEPS).write_bytes(bytes(_WIDTH))
         _write(folder, {"findings": [], "notes": [], "was_stopped": False})
         script = dataclasses.replace(script, context=(__name__, recorded_in.__name__, name))
-        ending = run_script(script, stdout, stderr, replays=False)
+        ending = run_script(script, None, output, replays=False)
         steps = int.from_bytes((folder / _STEPS).read_bytes())
-        return WatchedScript(ending, steps, **json.loads((folder / _FOUND).read_bytes()))
+        result = WatchedScript(ending, steps, **json.loads((folder / _FOUND).read_bytes()))
+    note = panel.no_step_note(bool(result.findings))
+    if not steps and not result.was_stopped and note not in result.notes:
+        result.notes.append(note)  # the watch never started, or had no time to end
+    return result
 
 
 def _write(folder: Path, found: dict[str, Any]) -> None:

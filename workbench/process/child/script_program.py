@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import importlib
+import importlib.machinery
 import io
 import linecache
 import os
@@ -33,11 +34,13 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
     file, source = request["file"], request["source"]
     module = types.ModuleType("__main__")
     launcher, sys.modules["__main__"] = sys.modules["__main__"], module  # noqa: F841 (kept alive)
-    sys.argv = [file, *request["arguments"]]
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    sys.argv = request["argv"]
     sys.path[:0] = request["import_path"]
     if request["is_file"]:
-        module.__file__ = file
-    else:
+        loader = importlib.machinery.SourceFileLoader("__main__", file)
+        vars(module).update(__file__=file, __cached__=None, __loader__=loader)
+    elif not request["is_module"]:
         linecache.cache[file] = (len(source), None, source.splitlines(True), file)
     if not _receive_variables(request, vars(module), send):
         return
@@ -53,6 +56,10 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
         parts = _compiled(source, file, request["shows_result"], request["follows_every_line"])
         try:
             with _context(request["context"]):
+                if request["is_module"]:
+                    # What `python -m` calls. `run_module` would take __main__ away again before
+                    # threads and atexit handlers have finished with it.
+                    runpy._run_module_as_main(file)  # type: ignore[attr-defined]
                 for code in parts:
                     exec(code, vars(module))
         except BaseException:
@@ -68,7 +75,8 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
         raise
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != file:
+        first = runpy.run_module.__code__.co_filename if request["is_module"] else file
+        while frames and frames.tb_frame.f_code.co_filename != first:
             frames = frames.tb_next
         send(
             "Raised",
@@ -77,7 +85,21 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
             message=f"{type(error).__name__}: {error}".rstrip(": ")[:10_000],
             traceback="".join(traceback.format_exception(type(error), error, frames))[-100_000:],
         )
-        sys.exit(1)
+        if not request["in_foreground"]:
+            sys.exit(1)
+        _start_traceback_at(frames)
+        raise  # Python prints it, and chooses the exit status
+
+
+def _start_traceback_at(frames: types.TracebackType | None) -> None:
+    """Have `sys.excepthook` get only `frames`, the script's own, for the error that ends it."""
+    hook = sys.excepthook
+
+    def without_our_frames(kind: Any, error: BaseException, _: object) -> None:
+        sys.excepthook, sys.last_traceback = hook, frames
+        hook(kind, error.with_traceback(frames), frames)
+
+    sys.excepthook = without_our_frames
 
 
 def _context(named: Any) -> Any:

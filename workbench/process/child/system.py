@@ -3,12 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from typing import Any
 
 CAN_FORK = sys.platform == "linux"  # on macOS, system libraries crash in a fork
+
+# The signals by which a terminal, a user or a scheduler asks a program to stop or to save its work.
+_REQUESTS = ("SIGINT", "SIGBREAK", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+STOP_SIGNALS = {name: getattr(signal, name) for name in _REQUESTS if hasattr(signal, name)}
+
+_caught: list[tuple[int, float]] = []  # each signal that is yet to be passed on, and when it came
+
+
+def _catch(number: int, frame: object) -> None:
+    _caught.append((number, time.monotonic()))
+
+
+@contextlib.contextmanager
+def stop_signals_caught() -> Iterator[None]:
+    """Keep this process alive through `STOP_SIGNALS`, which are meant for a foreground child."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS.values()}
+    for number, handler in handlers.items():
+        if handler != signal.SIG_IGN:  # as under nohup, which the child has to inherit
+            signal.signal(number, _catch)
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _caught.clear()
 
 
 def oom_kills() -> int:
@@ -34,9 +63,10 @@ if sys.platform == "win32":
     _kernel.OpenProcess.restype = ctypes.c_void_p
 
     def spawn(
-        command: list[str], pipes: list[int], env: dict[str, str], **options: Any
+        command: list[str], pipes: list[int], env: dict[str, str], foreground: bool, **options: Any
     ) -> tuple[subprocess.Popen[bytes], ProcessGuard]:
         """Suspended until it is guarded: a venv's python.exe at once starts the real Python."""
+        group = 0 if foreground else subprocess.CREATE_NEW_PROCESS_GROUP  # which gets no Ctrl+C
         handles = [msvcrt.get_osfhandle(pipe) for pipe in pipes]
         event = _kernel.CreateEventW(None, True, False, None)
         for handle in (*handles, event):
@@ -48,7 +78,7 @@ if sys.platform == "win32":
                 startupinfo=subprocess.STARTUPINFO(
                     lpAttributeList={"handle_list": [*handles, event]}
                 ),
-                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | _SUSPENDED,
+                creationflags=group | _SUSPENDED,
                 **options,
             )
         except BaseException:
@@ -86,6 +116,9 @@ if sys.platform == "win32":
             """The child then ends."""
             _kernel.SetEvent(self._stack_event)
 
+        def pass_on_signals(self) -> None:
+            """Do nothing, since the console gives Ctrl+C to a foreground child by itself."""
+
         def kill(self) -> None:
             _kernel.TerminateJobObject(self._job, 1)
             _kernel.CloseHandle(self._job)
@@ -93,6 +126,10 @@ if sys.platform == "win32":
 
         def disown(self) -> None:
             """Windows does not fork."""
+
+    def exit_like(exit_code: int) -> int:
+        """Return the status for `sys.exit` that repeats the `exit_code` of an interrupted child."""
+        return ctypes.c_int32(exit_code).value
 
     def after_fork(callback: Any) -> None:
         """Windows does not fork."""
@@ -115,14 +152,29 @@ else:
     import faulthandler
     import fcntl
     import resource
-    import signal
+
+    _FOREGROUND = "WORKBENCH_FOREGROUND"  # tells a child that it is in the foreground
+    _STACK_SIGNAL = signal.SIGURG  # schedulers use SIGUSR1 and SIGUSR2, and scripts handle them
+    _SAME_SIGNAL_SECONDS = 0.1  # a scheduler signals the processes of a job one after another
 
     def spawn(
-        command: list[str], pipes: list[int], **options: Any
+        command: list[str], pipes: list[int], env: dict[str, str], foreground: bool, **options: Any
     ) -> tuple[subprocess.Popen[bytes], ProcessGuard]:
-        """In a session of its own, since Jupyter's interrupt hits the kernel's whole group."""
+        """Start `command`, with the numbers of the `pipes` that it inherits as further arguments.
+
+        A `foreground` child shares our process group, terminal and open files. Any other gets a
+        session of its own, since Jupyter's interrupt hits the kernel's whole group.
+        """
         arguments = command + [str(pipe) for pipe in pipes]
-        process = subprocess.Popen(arguments, pass_fds=pipes, start_new_session=True, **options)
+        if foreground:
+            for pipe in pipes:
+                os.set_inheritable(pipe, True)
+            env = {**env, _FOREGROUND: "1"}
+            process = subprocess.Popen(arguments, env=env, close_fds=False, **options)
+            return process, ForegroundGuard(process.pid)
+        process = subprocess.Popen(
+            arguments, env=env, pass_fds=pipes, start_new_session=True, **options
+        )
         return process, ProcessGuard(process.pid)
 
     def adopt_pipe(token: str) -> int:
@@ -158,7 +210,10 @@ else:
 
         def request_stack(self, pid: int) -> None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR2)
+                os.kill(pid, _STACK_SIGNAL)
+
+        def pass_on_signals(self) -> None:
+            """Do nothing, since only a foreground child gets our signals."""
 
         def kill(self) -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -169,6 +224,72 @@ else:
         def disown(self) -> None:
             assert self._guard.stdin is not None
             self._guard.stdin.close()
+
+    class ForegroundGuard(ProcessGuard):
+        """Has a child in our own process group get each of our signals exactly once.
+
+        A terminal, torchrun and SLURM signal the whole group or job, so the child has those signals
+        already. `kill PID` reaches only us. A handler cannot tell the two apart, so the guard
+        process stays in the group as a witness, and we pass on only what it did not get too.
+        """
+
+        def __init__(self, pid: int) -> None:
+            self._pid = pid
+            self._witnessed: dict[int, float] = {}  # when the guard last reported each signal
+            for number in STOP_SIGNALS.values():  # the child may handle one that it was to ignore
+                signal.signal(number, _catch)
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS.values())  # is inherited
+            try:
+                self._guard = subprocess.Popen(
+                    [sys.executable, "-I", "-S", __file__, str(pid)],
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        def pass_on_signals(self) -> None:
+            """Send the child those signals that only we got. Call this many times a second."""
+            assert self._guard.stdin is not None
+            assert self._guard.stdout is not None
+            asked = time.monotonic()
+            with contextlib.suppress(BrokenPipeError):  # someone has killed the guard
+                self._guard.stdin.write(b"?")
+                numbers = self._guard.stdout.readline().split()
+                self._witnessed.update(dict.fromkeys(map(int, numbers), time.monotonic()))
+            if _caught and _caught[0][1] + _SAME_SIGNAL_SECONDS < asked:
+                number, when = _caught.pop(0)
+                if self._witnessed.get(number, -math.inf) < when - _SAME_SIGNAL_SECONDS:
+                    os.kill(self._pid, number)
+
+        def kill(self) -> None:
+            """End only the guard process, since the child's group is also ours and our caller's."""
+            self._guard.kill()
+            self._guard.communicate()
+
+    def _witness(pid: int) -> None:
+        """Answer each byte on stdin with the signals that have come. At its end, kill `pid`."""
+        try:
+            while os.read(0, 1):
+                numbers = [int(signal.sigwait([number])) for number in signal.sigpending()]
+                print(*numbers, flush=True)
+        finally:
+            os.kill(pid, signal.SIGKILL)
+
+    def exit_like(exit_code: int) -> int:
+        """Die of the signal that gave a child `exit_code`, so that a shell's loop stops too.
+
+        A container's first process cannot, and gets the status that a shell would give.
+        """
+        _leave_no_core_file()  # it would replace the child's
+        signal.signal(-exit_code, signal.SIG_DFL)
+        signal.raise_signal(-exit_code)
+        return 128 - exit_code
+
+    def _leave_no_core_file() -> None:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
 
     def after_fork(callback: Any) -> None:
         os.register_at_fork(after_in_child=callback)
@@ -182,11 +303,17 @@ else:
         """Being in a folder does not lock it here."""
 
     def prepare_child(stack_pipe: int) -> None:
-        """Leaves a stack and no core file behind, and is the first to go if memory runs out."""
+        """Have a death leave a stack on `stack_pipe`.
+
+        Unless it is in the foreground, the child leaves no core file, and is the first to go if
+        memory runs out.
+        """
         faulthandler.enable(stack_pipe)
-        faulthandler.register(signal.SIGUSR2, stack_pipe)
+        faulthandler.register(_STACK_SIGNAL, stack_pipe)
         faulthandler.register(signal.SIGTERM, stack_pipe, chain=True)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+        if os.environ.pop(_FOREGROUND, None):
+            return
+        _leave_no_core_file()
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("1000")
 
@@ -198,3 +325,6 @@ else:
             _, hard = resource.getrlimit(resource.RLIMIT_DATA)
             soft = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+    if __name__ == "__main__":
+        _witness(int(sys.argv[1]))
