@@ -18,7 +18,7 @@ class Search(Generic[Case]):
         self.history = [first]  # each fails, and is simpler than the one before
         self.tries = 0
         self._check_time = check_time
-        self._size, self._fails, self._on_try = size, fails, on_try
+        self._size, self.fails, self._on_try = size, fails, on_try
 
     @property
     def best(self) -> Case:
@@ -33,19 +33,16 @@ class Search(Generic[Case]):
                 while any(map(self._consider, propose(self.best))):
                     pass
 
-    def retreat(self, is_good: Callable[[Case], bool]) -> None:
-        """Goes back to the latest good case, or stays where it is if it finds none."""
-        for index in reversed(range(len(self.history))):
-            if is_good(self.history[index]):
-                del self.history[index + 1 :]
-                return
+    def restart(self, case: Case) -> None:
+        """Forget the history, and go on from `case`."""
+        self.history = [case]
 
     def _consider(self, case: Case) -> bool:
         self._check_time()
         if not self._size(case) < self._size(self.best):
             return False
         self.tries += 1
-        if is_kept := self._fails(case):
+        if is_kept := self.fails(case):
             self.history.append(case)
         self._on_try(self)
         return is_kept

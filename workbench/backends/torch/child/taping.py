@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from . import calls
+from .loading import CannotCopy
 from .names import Names
 from .patching import Patches, WrongPatch
 from .reporting import Reporter
@@ -59,6 +60,7 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self.functions: dict[str, str] = {}  # by value, the label of the call that computed it
         self.is_paused = False
         self.has_asked_about_gradients = False  # so the model may act on which tensors need one
+        self.lost_gradients: set[int] = set()  # the ids of the copies whose originals have a .grad
         self.late_gradients: list[tuple[str, Any, str]] | None = None  # see `interception.py`
         self._until, self._symptoms = options["until"], options["until_symptoms"]
         self._tracks_gradients = torch.is_grad_enabled()
@@ -99,6 +101,8 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name == "__get__" and not isinstance(result := function(*args), torch.Tensor):
             self._note_read(args)
             self.has_asked_about_gradients |= calls.label_of(function) in _ABOUT_GRADIENTS
+            if id(args[0]) in self.lost_gradients and calls.label_of(function) == "grad":
+                raise CannotCopy("The model reads a .grad, which is not copied to the worker.")
             return result
         return self.call(function, args, kwargs)
 
@@ -413,8 +417,26 @@ class Taper(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if name in self._unsent:
             self._unsent.remove(name)
             self.reporter.keep("parameter", name, tensor)
+            if tensor.is_sparse and not tensor.requires_grad and not self._layer:
+                return self._assembled(tensor, name)
         writer = None if self._layer else self.names.overwritten_by(tensor)
         return self._updated(tensor, name, writer) if writer else name
+
+    def _assembled(self, sparse: Any, name: str) -> str:
+        """Add a step that makes the given `sparse` tensor, since a tape holds only dense ones."""
+        parts = {"indices": sparse._indices(), "values": sparse._values()}
+        for key, part in parts.items():
+            self.add_leaf(f"{name}.{key}", part, is_in_kernel=False)
+        step, label = self.names.fresh(f"{name}.sparse"), "sparse_coo_tensor"
+        arguments, options = (*parts.values(), sparse.shape), {"check_invariants": False}
+        call = self._encoded_call(step, f"torch.{label}", arguments, options)
+        if sparse.is_coalesced():
+            call["keywords"]["is_coalesced"] = True
+        self._declare(step, label, "call")
+        self.reporter.send("Called", step=step, call=call)
+        self.names.give(sparse, step)
+        self._finish(step, label, sparse, 0.0, [], is_own_work=True)
+        return step
 
     def _updated(self, tensor: Any, name: str, writer: str) -> str:
         """A step for what a write through a view has made of it."""
