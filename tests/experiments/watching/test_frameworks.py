@@ -97,7 +97,8 @@ def test_compiled_code_is_compiled_as_it_would_be(part):
     with wb.watch(show=False) as watch:
         assert train() == plain
     assert (watch.findings, watch.steps) == ([], 0 if part == "step" else 10)
-    assert ["Compiled" in note for note in watch.notes] == [True]
+    notes = ["Compiled code", "No training"] if part == "step" else ["Compiled code"]
+    assert [" ".join(note.split()[:2]) for note in watch.notes] == notes
 
 
 RANKS = """
