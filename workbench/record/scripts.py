@@ -20,6 +20,7 @@ class Script:
     variables: Mapping[str, Any] = field(default_factory=dict)
     python: str | os.PathLike[str] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    folder: str = os.curdir  # the one that it runs in
     timeout: float | None = None
     share_stdin: bool = False
     # It stands in for this process, as under `python`: it gets our signals and our terminal, prints

@@ -1,6 +1,7 @@
 """A run as `repro.py`, and whether that reproduces it."""
 
 import base64
+import os
 import re
 import tempfile
 import textwrap
@@ -159,13 +160,16 @@ def reproduces(
     program: Program,
     home: Path,
     cancel: threading.Event | None = None,
+    folder: str = os.curdir,
 ) -> bool:
+    """Tells whether the script in `home` ends as `record` did, when it is run from `folder`."""
     file = (home / SCRIPT).absolute()
     patience = 10 if record.status == "timeout" else 120 + 10 * record.seconds
     timeout = (record.settings.timeout or 0) + patience
     script = Script(
         file.read_text("utf-8"), str(file), True, python=program.python, timeout=timeout
     )
+    script = replace(script, folder=folder)
     is_crash = record.status == "crashed"
     again = run_plainly(home, script, cancel) if is_crash else record_script(script, cancel=cancel)
     if notes.has_check(record):

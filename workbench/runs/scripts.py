@@ -92,6 +92,7 @@ def _request(script: Script, left_behind: dict[str, str]) -> dict[str, Any]:
         "shows_result": script.is_cell and not script.source.rstrip().endswith(";"),
         "argv": ["-m" if script.is_module else script.typed_path or script.file, *script.arguments],
         "import_path": _import_path(script),
+        "folder": script.folder,
         "version": tuple(sys.version_info[:2]),
         "follows_every_line": script.follows_every_line,
         "context": script.context,

@@ -37,6 +37,7 @@ def main(requests: Any, replies: Any, encoder_for: Any) -> None:
     vars(module).update(__builtins__=builtins, __annotations__={})
     sys.argv = request["argv"]
     sys.path[:0] = request["import_path"]
+    os.chdir(request["folder"])
     if request["is_file"]:
         loader = importlib.machinery.SourceFileLoader("__main__", file)
         vars(module).update(__file__=file, __cached__=None, __loader__=loader)
