@@ -118,7 +118,8 @@ class Log:
         if any(x.requires_grad for x in tensors):
             self._has_gradients = True
         elif context[1] is None:  # it prepares data, whose source may be large and short-lived
-            self._prepared_bytes += sum(x.nbytes for x in tensors)
+            _, random_state = context[4] or (None, ())
+            self._prepared_bytes += sum(x.nbytes for x in tensors) + len(random_state)
             tensors[:0] = (x for x in _strided(args) if x.nbytes > _SMALL and not x.requires_grad)
         for tensor in tensors:
             if id(tensor) not in self.stand_ins:
