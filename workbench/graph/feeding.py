@@ -1,6 +1,5 @@
 """Matches the data that a user gives to a network's inputs."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,8 +65,8 @@ def _masked_count(data: Any) -> int:
     if isinstance(data, list | tuple):
         has_arrays = not {int, float, bool}.issuperset(map(type, data))
         return sum(map(_masked_count, data)) if has_arrays else 0
-    masked = sys.modules.get("numpy.ma")  # which is slow to import
-    return int(masked.count_masked(data)) if masked and masked.isMaskedArray(data) else 0
+    is_subclass = isinstance(data, np.ndarray) and type(data) is not np.ndarray
+    return int(np.ma.count_masked(data)) if is_subclass else 0  # `np.ma` is slow to import
 
 
 def as_array(name: str, data: Any) -> HostArray:
