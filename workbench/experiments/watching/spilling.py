@@ -10,8 +10,10 @@ import torch
 
 from workbench.engine.devices import HostArray
 from workbench.experiments.watching.passes import is_plain
+from workbench.process.child import system
 
 _ROOM = 1 << 22  # bytes that stay in memory
+_TRAFFIC_BETWEEN_RELEASES = 1 << 23
 _SMALLEST, _ALIGNMENT = 1 << 12, 64
 
 
@@ -28,7 +30,7 @@ class Spill:
 
     def __init__(self) -> None:
         self._file: Any = None
-        self._size, self._room = 0, _ROOM
+        self._size, self._traffic, self._room = 0, 0, _ROOM
 
     def put(self, tensor: Any, may_change: bool = True) -> Any:
         """Return a token for the values that `tensor` has now."""
@@ -41,6 +43,7 @@ class Spill:
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
         start, self._size = self._size, self._size + size + -size % _ALIGNMENT
         self._file.seek(start)
+        self._note_traffic(size)
         # A copy, since memory that NumPy has been shown can never be resized again.
         copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         self._file.write(_bytes_of(copy.resolve_conj()))
@@ -51,8 +54,16 @@ class Spill:
             return token
         self._file.seek(token.start)
         tensor = torch.empty(token.shape, dtype=token.dtype, device="cpu")
+        self._note_traffic(tensor.nbytes)
         self._file.readinto(_bytes_of(tensor))
         return tensor.to(token.device)
+
+    def _note_traffic(self, size: int) -> None:
+        """Tensors that come and go among a graph's nodes leave holes that are never used again."""
+        self._traffic += size
+        if self._traffic > _TRAFFIC_BETWEEN_RELEASES:
+            self._traffic = 0
+            system.release_freed_memory()
 
     def mapped(self) -> mmap.mmap | None:
         """Map the file as it is now. The pages take memory only once they are read."""

@@ -40,6 +40,14 @@ def stop_signals_caught() -> Iterator[None]:
         _caught.clear()
 
 
+def release_freed_memory() -> None:
+    """Give back the pages that glibc would otherwise keep, between blocks that are still in use."""
+    if sys.platform == "linux":
+        import ctypes
+
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def oom_kills() -> int:
     """How many processes the system has killed for want of memory, where it says."""
     with contextlib.suppress(OSError), open("/proc/vmstat") as counters:
