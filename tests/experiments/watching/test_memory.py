@@ -1,5 +1,6 @@
 """A watch holds next to none of a large step's tensors, and finds its faults all the same."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -14,6 +15,14 @@ from tests.support.reports import expected
 from workbench.experiments.watching import log, spilling
 
 
+@pytest.fixture
+def without_collector():
+    """Memory must be freed at once, and not whenever cycles happen to be collected."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 def megabytes_alive(references):
     return sum(x().nbytes() for x in references if x() is not None) / 1e6
 
@@ -23,7 +32,7 @@ def followed(references, tensor):
     return tensor
 
 
-def test_data_that_reaches_no_model_is_let_go():
+def test_data_that_reaches_no_model_is_let_go(without_collector):
     references = []
     with wb.watch(show=False):
         for _ in range(100):
@@ -32,7 +41,7 @@ def test_data_that_reaches_no_model_is_let_go():
         assert megabytes_alive(references) < 10  # of 120
 
 
-def test_a_pass_that_is_never_differentiated_is_let_go():
+def test_a_pass_that_is_never_differentiated_is_let_go(without_collector):
     model, references = nn.Sequential(*(nn.Linear(64, 64) for _ in range(8))), []
     for layer in model:
         layer.register_forward_hook(lambda _, __, y: followed(references, y))
@@ -42,7 +51,9 @@ def test_a_pass_that_is_never_differentiated_is_let_go():
         assert megabytes_alive(references) < 10  # of 80
 
 
-def test_accumulated_batches_are_let_go_but_the_one_that_brought_a_nan_is_explained():
+def test_accumulated_batches_are_let_go_but_the_one_that_brought_a_nan_is_explained(
+    without_collector,
+):
     model, references = nn.Sequential(nn.AvgPool1d(1000), nn.Linear(100, 1)), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(wb.Stopped, match="sample 7"), wb.watch(show=False):

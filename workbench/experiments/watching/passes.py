@@ -39,7 +39,6 @@ class Pass:
         self._fresh = Names().fresh
         self._trained = {id(x.module) for x in log.models if x.has_gradients}
         self._wanted = self._names_of_inputs()
-        self._context = operators.Context(self.weights, self.shape, self.numbers)
         for at, fields in enumerate(log.entries):
             self._add(_as_logged(log, Entry(*fields)), at)
         self.objectives = [self.name_of(x) for x, _ in log.objectives]
@@ -119,8 +118,10 @@ class Pass:
         words = path.split(".") if path else []
         header = {"name": name, "label": label, "kind": "call", "file": entry.place[0]}
         scope = [".".join(words[: count + 1]) for count in range(len(words))]
+        # Not an attribute, since that cycle would keep the batch until the next garbage collection.
+        context = operators.Context(self.weights, self.shape, self.numbers)
         step = operators.step_of(
-            header | {"line": entry.place[1], "scope": scope}, None, [call], outputs, self._context
+            header | {"line": entry.place[1], "scope": scope}, None, [call], outputs, context
         )
         self.steps[name], self.entries[name], self.operands[name] = step, entry, operands
         for value in step.reads:
