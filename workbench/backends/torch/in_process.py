@@ -98,7 +98,8 @@ def attempt(request: RunRequest, options: dict[str, Any]) -> Outcome:
 
 def _protect(rollback: Rollback, local: LocalJob, model: FrozenModule) -> None:
     job = local.job
-    rollback.protect_objects([*modules_in(job["model"]), *modules_in(job["loss"])], False)
+    modules = modules_in(job["model"])
+    rollback.protect_objects([*modules, *modules_in(job["loss"])], False)
     rollback.protect_objects(
         [job["model"], job["loss"], getattr(job["model"], "__self__", 0)], False
     )
@@ -107,9 +108,7 @@ def _protect(rollback: Rollback, local: LocalJob, model: FrozenModule) -> None:
         rollback.protect_tensor(tensor, layout, model.blocks)
     for tensor in tensors_held_by(job["model"]):  # those that are not plain, before any is cast
         rollback.protect_tensor(tensor)
-    forwards = {
-        vars(type(x)).get("forward") for x in modules_in(job["model"])
-    }  # which may use global ones
+    forwards = {vars(type(x)).get("forward") for x in modules}  # which may use global generators
     for _, generator in reachable([*job.values(), *forwards], kinds=GENERATORS):
         rollback.protect(generator)
     rollback.enter_context(register_optimizer_step_pre_hook(rollback.protect_optimizer))
